@@ -1,0 +1,1 @@
+"""Credentials towards servers, and the identity of callers."""

@@ -1,0 +1,1 @@
+"""lockgate.toml, its variables, and every limit."""

@@ -1,0 +1,1 @@
+"""Owns the connections and the catalog, and takes every call down one path."""

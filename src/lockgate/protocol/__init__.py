@@ -1,0 +1,1 @@
+"""MCP messages, versions, headers, framing and errors. No I/O."""

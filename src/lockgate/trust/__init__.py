@@ -1,0 +1,1 @@
+"""Decides whether a server is still what was approved. No I/O."""
