@@ -1,0 +1,111 @@
+"""Finding and reading the user's and the project's lockgate.toml.
+
+A cloned repository is not the user: a project's file found on its own can only declare servers.
+"""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from lockgate.config.limits import MIB, Limits
+from lockgate.config.parse import invalid, parse
+from lockgate.config.schema import PROFILES, Rules, Settings
+from lockgate.model.server import Declared, Scope
+
+FILE_NAME = "lockgate.toml"
+LOCK_NAME = "lockgate.lock"
+MAX_FILE_BYTES = 8 * MIB  # Not in [limits], which this very file sets.
+
+
+def home() -> Path | None:
+    """LOCKGATE_HOME, which gathers the user's config, the store and the key in one folder."""
+    folder = os.environ.get("LOCKGATE_HOME")
+    return Path(folder).expanduser().resolve() if folder else None
+
+
+def user_file() -> Path:
+    return (home() or platformdirs.user_config_path("lockgate", appauthor=False)) / FILE_NAME
+
+
+def data_folder() -> Path:
+    return home() or platformdirs.user_data_path("lockgate", appauthor=False)
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    servers: dict[str, Declared]  # A project's entry wins over the user's of the same name.
+    main_file: Path  # The user's file or -c. It need not exist yet.
+    project_file: Path | None = None
+    explicit: bool = False  # Given with -c.
+
+    @property
+    def limits(self) -> Limits:
+        return self.settings.limits
+
+    @cached_property
+    def rules(self) -> Rules:
+        overrides = msgspec.structs.asdict(self.settings.rules)
+        chosen = {name: value for name, value in overrides.items() if value is not None}
+        return msgspec.structs.replace(PROFILES[self.settings.profile], **chosen)
+
+    @property
+    def lock_file(self) -> Path:
+        return (self.project_file or self.main_file).with_name(LOCK_NAME)
+
+
+def locate(explicit: Path | None, folder: Path) -> tuple[Path, Path | None]:
+    """The main file and the project's, for a program started in `folder`."""
+    if explicit:
+        return (folder / explicit).resolve(), None
+    main = user_file().resolve()
+    found = (parent / FILE_NAME for parent in (folder, *folder.parents))
+    # Only the folder is resolved: a link must not borrow the approvals of the file it points to.
+    project = next((path.parent.resolve() / FILE_NAME for path in found if path.is_file()), None)
+    return main, project if project and project.resolve() != main else None
+
+
+def load(explicit: Path | None = None, folder: Path | None = None) -> Config:
+    main, project = locate(explicit, folder or Path.cwd())
+    settings = _read(main) if explicit or main.exists() else Settings()
+    servers = _declare(settings, main, "user")
+    if project:
+        own = _read(project)
+        if extra := sorted(msgspec.to_builtins(own).keys() - {"servers"}):
+            raise invalid(
+                str(project),
+                f"a project's file can only declare servers, but this one sets {', '.join(extra)}."
+                f" To trust the whole file, name it: lockgate -c {FILE_NAME} ...",
+            )
+        servers |= _declare(own, project, "project")
+    return Config(settings, servers, main, project, explicit is not None)
+
+
+def read_text(path: Path) -> str:
+    """A config file's text, ours or an editor's."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise invalid(str(path), f"it is larger than the limit of {MAX_FILE_BYTES} bytes")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise invalid(str(path), error.strerror or str(error)) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise invalid(str(path), f"line {line} is not UTF-8: save the file as UTF-8") from None
+
+
+def _read(path: Path) -> Settings:
+    return parse(read_text(path), str(path))
+
+
+def _declare(settings: Settings, path: Path, scope: Scope) -> dict[str, Declared]:
+    return {
+        name: Declared(name, entry, str(path), scope, str(path.parent))
+        for name, entry in settings.servers.items()
+    }

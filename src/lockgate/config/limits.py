@@ -1,0 +1,65 @@
+"""[limits]: every limit that Lockgate enforces."""
+
+from lockgate.model.entry import Count, Seconds, Section
+
+MIB = 1024 * 1024
+DAY = 24 * 3600
+
+
+class Limits(Section, frozen=True, kw_only=True):
+    # Connecting
+    handshake_seconds: Seconds = 10
+    first_start_seconds: Seconds = 120
+    probe_seconds: Seconds = 3
+    stop_seconds: Seconds = 2  # Between closing a child's stdin, TERM and KILL.
+    breaker_failures: Count = 3
+    breaker_seconds: Seconds = 300
+    connections: Count = 500  # Per-user sessions and processes, over all servers.
+    connection_idle_seconds: Seconds = 1800
+
+    # Calls
+    call_seconds: Seconds = 120
+    call_idle_seconds: Seconds = 120  # Without progress.
+    input_rounds: Count = 10
+    answer_seconds: Seconds = 600  # A sign-in, a consent or a parked call.
+    parked_calls: Count = 100  # Per connection.
+    remember_seconds: Seconds = 30 * DAY
+    run_idle_seconds: Seconds = 1800
+    task_seconds: Seconds = 7 * DAY
+    calls_in_flight: Count = 2048
+    server_calls_in_flight: Count = 256
+
+    # Sizes
+    request_bytes: Count = 8 * MIB
+    message_bytes: Count = 32 * MIB
+    json_depth: Count = 128
+    tools_per_server: Count = 10_000
+    page_size: Count = 1000
+    result_text_bytes: Count = 64 * 1024  # Where results are text only.
+    cache_bytes: Count = 32 * MIB
+    stream_backlog: Count = 1000  # Messages that may wait for a slow reader.
+
+    # Comparing live definitions with their pins
+    recheck_seconds: Seconds = 300
+    recheck_min_seconds: Seconds = 5
+    recheck_max_seconds: Seconds = 3600
+
+    # Manifests and metadata
+    manifest_seconds: Seconds = 10
+    manifest_retry_seconds: tuple[Seconds, ...] = (1, 2, 4)
+    manifest_bytes: Count = MIB
+    manifest_cache_seconds: Seconds = 300
+    manifest_cache_max_seconds: Seconds = 3600
+    metadata_cache_seconds: Seconds = DAY
+    refresh_early_seconds: Seconds = 60
+
+    # Front doors
+    sessions: Count = 10_000
+    session_idle_seconds: Seconds = 3600
+    streams: Count = 10_000
+    keep_alive_seconds: Seconds = 15
+    drain_seconds: Seconds = 30
+
+    # Audit
+    audit_backlog: Count = 50_000
+    audit_result_bytes: Count = 2048

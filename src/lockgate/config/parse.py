@@ -1,0 +1,93 @@
+"""From TOML text to typed settings, with errors that name the place."""
+
+import difflib
+import json
+import re
+import tomllib
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from lockgate.config.schema import Settings
+from lockgate.protocol.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def parse(text: str, source: str) -> Settings:
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise invalid(source, str(error)) from None
+    except RecursionError:
+        raise invalid(source, "it is nested too deeply") from None
+    return convert(document, Settings, source)
+
+
+def convert(document: Any, kind: type[T], source: str) -> T:
+    """Check plain values against one of the config's tables."""
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        problem = _explain(document, inspect.type_info(kind), ()) or str(error)
+        raise invalid(source, problem) from None
+
+
+def invalid(source: str, problem: str) -> ConfigError:
+    return ConfigError("config_invalid", f"{source}: {problem}", stage="config")
+
+
+def _explain(value: Any, kind: inspect.Type, path: tuple[str, ...]) -> str | None:
+    """The innermost fault with its full key, which msgspec's own message leaves out."""
+    if isinstance(kind, inspect.UnionType):
+        return next(filter(None, (_explain(value, one, path) for one in kind.types)), None)
+    if not isinstance(value, dict):
+        return None
+    if isinstance(kind, inspect.StructType):
+        return _explain_table(value, kind, path)
+    if isinstance(kind, inspect.DictType):
+        pattern = getattr(kind.key_type, "pattern", None)
+        for key, item in value.items():
+            if pattern and not re.search(pattern, key):
+                return f"{_dotted((*path, key))} is not a usable name: it must match {pattern}"
+            if isinstance(kind.value_type, inspect.StrType) and not isinstance(item, str):
+                return f"{_dotted((*path, key))} must be a string: put its value in quotes"
+            if isinstance(kind.value_type, inspect.StructType) and not isinstance(item, dict):
+                return f"{_dotted((*path, key))} must be a table"
+            if problem := _explain(item, kind.value_type, (*path, key)):
+                return problem
+    return None
+
+
+def _explain_table(
+    table: dict[str, Any], kind: inspect.StructType, path: tuple[str, ...]
+) -> str | None:
+    fields = {field.name: field.type for field in kind.fields}
+    for key, value in table.items():
+        if key not in fields:
+            (nearest,) = difflib.get_close_matches(key, fields, n=1, cutoff=0)
+            return f"unknown key {_dotted((*path, key))}; the nearest known key is {nearest}"
+        if problem := _explain(value, fields[key], (*path, key)):
+            return problem
+    try:
+        msgspec.convert(table, kind.cls)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        key = place.rstrip("`").partition("[")[0]
+        if choices := _choices(fields.get(key)):
+            problem += f"; choose from {', '.join(map(json.dumps, choices))}"
+        return f"{_dotted((*path, key) if key else path) or 'the file'}: {problem}"
+    return None
+
+
+def _choices(kind: inspect.Type | None) -> list[Any]:
+    if isinstance(kind, inspect.UnionType):
+        return [choice for one in kind.types for choice in _choices(one)]
+    if isinstance(kind, inspect.VarTupleType):
+        return _choices(kind.item_type)
+    return list(kind.values) if isinstance(kind, inspect.LiteralType) else []
+
+
+def _dotted(path: tuple[str, ...]) -> str:
+    return ".".join(key if re.fullmatch(r"[\w-]+", key) else json.dumps(key) for key in path)

@@ -1,0 +1,150 @@
+"""The tables of lockgate.toml, and what each profile sets."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from lockgate.config.limits import Limits
+from lockgate.model.entry import Count, Entry, Rate, Section
+
+Names = Literal["short", "long"]  # {server}_{tool} within 48, or mcp_{server}_{tool} within 64.
+Results = Literal["intact", "text"]
+AgentName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+ServerName = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
+
+
+class Gateway(Section, frozen=True, kw_only=True):
+    """[gateway]"""
+
+    public_url: str | None = None
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    trusted_proxies: tuple[str, ...] = ()
+    rate: Rate | None = None  # For each caller, over all tools.
+
+
+class Identity(Section, frozen=True, kw_only=True):
+    """[identity]: the company's provider, whose tokens callers bring."""
+
+    issuer: str
+    audience: str | None = None  # Default: the gateway's public URL with /mcp.
+    jwks_url: str | None = None
+    introspection_url: str | None = None
+    client_id: str | None = None  # For introspection, and for signing in to the console.
+    client_secret: str | None = None
+    ca_file: str | None = None
+    user_claim: str = "sub"
+    groups_claim: str = "groups"
+    admin_groups: tuple[str, ...] = ()
+    member_groups: tuple[str, ...] | None = None  # None: everyone who can sign in.
+
+
+class Agent(Section, frozen=True, kw_only=True):
+    """[agents.NAME]"""
+
+    servers: tuple[str, ...] = ()
+    # "search", or patterns over exported names that narrow the servers' tools.
+    tools: Literal["all", "search"] | tuple[str, ...] = "all"
+    favourites: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    consent: Literal["client", "out_of_band", "editor"] = "client"
+    names: Names | None = None
+    results: Results | None = None
+    rate: Rate | None = None
+
+
+class Registry(Section, frozen=True, kw_only=True):
+    """[registries.NAME]"""
+
+    url: str
+    token: str | None = None
+    ca_file: str | None = None
+    watch: tuple[str, ...] = ()  # Patterns over server names, which each discovery cycle looks for.
+
+
+class Discovery(Section, frozen=True, kw_only=True):
+    """[discovery]"""
+
+    domains: tuple[str, ...] = ()
+    ca_file: str | None = None
+
+
+class Audit(Section, frozen=True, kw_only=True):
+    """[audit]"""
+
+    retention_days: Count = 90
+    mask: tuple[str, ...] = ()  # Patterns over argument names, beside the built-in ones.
+    results: bool = True
+
+
+class Ask(Section, frozen=True, kw_only=True):
+    """[ask]"""
+
+    model: str | None = None
+
+
+class Search(Section, frozen=True, kw_only=True):
+    """[search]"""
+
+    embeddings: str | None = None  # A model's name or folder.
+
+
+class Overrides(Section, frozen=True, kw_only=True):
+    """[rules]: any row of the profile, set on its own."""
+
+    local_servers: bool | None = None
+    plain_http: bool | None = None
+    private_addresses: bool | None = None
+    private_networks: tuple[str, ...] | None = None
+    redirects: bool | None = None
+    names: Names | None = None
+    new_tools: Literal["hold", "enable"] | None = None
+    results: Results | None = None
+    errors: Literal["relayed", "code"] | None = None
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    """A profile with its overrides applied."""
+
+    local_servers: bool = True
+    plain_http: bool = True  # To loopback, or for an entry that opts in.
+    private_addresses: bool = True  # Where the user wrote one.
+    private_networks: tuple[str, ...] = ()  # Allowed whoever names them.
+    redirects: bool = True  # Same-origin 307/308 that adds or drops a final slash.
+    names: Names = "short"
+    new_tools: Literal["hold", "enable"] = "hold"
+    results: Results = "intact"
+    errors: Literal["relayed", "code"] = "relayed"
+
+
+PROFILES = {
+    "local": Rules(),
+    "hosted": Rules(
+        local_servers=False,
+        plain_http=False,
+        private_addresses=False,
+        redirects=False,
+        names="long",
+        new_tools="enable",
+        results="text",
+        errors="code",
+    ),
+}
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    """One whole lockgate.toml."""
+
+    profile: Literal["local", "hosted"] = "local"
+    store: str | None = None
+    rules: Overrides = Overrides()
+    gateway: Gateway = Gateway()
+    identity: Identity | None = None
+    discovery: Discovery = Discovery()
+    registries: dict[str, Registry] = field(default_factory=dict)
+    audit: Audit = Audit()
+    ask: Ask = Ask()
+    search: Search = Search()
+    limits: Limits = Limits()
+    servers: dict[ServerName, Entry] = field(default_factory=dict)
+    agents: dict[AgentName, Agent] = field(default_factory=dict)

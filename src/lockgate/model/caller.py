@@ -1,0 +1,21 @@
+"""Who asks."""
+
+from msgspec import Struct
+
+# The machine's own user, as the CLI, `lockgate stdio` and the first API key are.
+OWNER = "local"
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    user: str = OWNER
+    agent: str | None = None  # None: every server.
+    scopes: frozenset[str] | None = None  # None: every scope.
+    run: str | None = None  # None: this caller's activity until it goes idle.
+
+    @property
+    def id(self) -> str:
+        """What consents, sessions, sealed states and cached results are bound to."""
+        return f"{self.user}\n{self.agent or ''}"
+
+    def holds(self, scopes: tuple[str, ...]) -> bool:
+        return self.scopes is None or self.scopes.issuperset(scopes)

@@ -1,0 +1,108 @@
+"""A server as its user declares it. Strings here are templates: `${NAME}` is not yet expanded."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+Policy = Literal["allow", "ask", "deny"]
+Label = Literal["private", "untrusted", "egress"]
+Question = Literal["elicitation", "sampling", "roots"]
+Version = Literal["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"]
+Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+Count = Annotated[int, Meta(gt=0)]
+Rate = Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,8}/(second|minute|hour|day)$")]
+
+
+class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One table of lockgate.toml. Defaults are left out when it is stored, so that a key added
+    in a later version does not make an approved entry look changed."""
+
+
+class ToolRule(Section, frozen=True, kw_only=True):
+    """[servers.NAME.tools.TOOL]"""
+
+    enabled: bool = True
+    policy: Policy | None = None
+    labels: tuple[Label, ...] = ()
+    caller_scopes: tuple[str, ...] = ()
+    server_scopes: tuple[str, ...] = ()
+    replay: bool = False
+    rate: Rate | None = None
+    description: str | None = None  # Replaces the server's text, which then is not pinned.
+    mask: tuple[str, ...] = ()  # Argument names to keep out of the audit log.
+
+
+class OAuth(Section, frozen=True, kw_only=True):
+    """[servers.NAME.oauth]"""
+
+    client_id: str | None = None
+    client_secret: str | None = None
+    issuer: str | None = None
+    private_key: str | None = None  # PEM, for private-key JWT; usually "${file:...}".
+    signing_algorithm: str | None = None
+    client_metadata_url: str | None = None
+    scopes: tuple[str, ...] = ()
+    resource: str | Literal[False] | None = None  # An override, or false to leave it out.
+    authorize_params: dict[str, str] = field(default_factory=dict)
+    assume_pkce: bool = False
+    redirect_host: str | None = None
+    redirect_port: Annotated[int, Meta(gt=0, lt=65536)] | None = None
+    redirect_path: str | None = None
+
+
+class Entry(Section, frozen=True, kw_only=True):
+    """[servers.NAME]"""
+
+    enabled: bool = True
+
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    env_file: str | None = None
+    cwd: str | None = None
+    roots: tuple[str, ...] = ()
+    sandbox: bool = False
+    network: bool = True  # Inside the sandbox.
+
+    url: str | None = None
+    transport: Literal["auto", "http", "sse"] = "auto"
+    sse_post_url: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+    auth: Literal["none", "oauth", "client_credentials"] | None = None  # None: OAuth on a 401.
+    oauth: OAuth = OAuth()
+    allow_http: bool = False
+    ca_file: str | None = None
+    tls_pin: Literal["root", "leaf"] = "root"
+    manifest: str | None = None  # Where its signed card is, if not at URL/server-card.
+
+    per_user: bool = False  # Each user has their own credentials, session or process.
+    era: Literal["auto", "modern", "legacy"] = "auto"
+    min_version: Version = "2024-11-05"
+    timeout: Seconds | None = None
+
+    prefix: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]*$")] | None = None
+    policy: Policy = "ask"
+    labels: tuple[Label, ...] = ()
+    caller_scopes: tuple[str, ...] = ()
+    may_ask: tuple[Question, ...] = ("elicitation",)
+    new_tools: Literal["hold", "enable"] | None = None  # None: as the profile says.
+    changes: Literal["hold", "accept"] = "hold"
+    strict_output: bool = False
+    only_tools: tuple[str, ...] | None = None
+    tools: dict[str, ToolRule] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("a server needs either `command` or `url`, and not both")
+        if self.sandbox and not self.command:
+            raise ValueError("`sandbox` is for a server with a `command`")
+        if not self.network and not self.sandbox:
+            raise ValueError("`network = false` needs `sandbox = true`")
+        if self.command and (self.headers or self.auth not in (None, "none")):
+            raise ValueError("`headers` and `auth` are for a server with a `url`")
+
+    def rule(self, tool: str) -> ToolRule:
+        return self.tools.get(tool, _NO_RULE)
+
+
+_NO_RULE = ToolRule()

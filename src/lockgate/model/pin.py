@@ -1,0 +1,47 @@
+"""What a user approved."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from lockgate.protocol.wire import Json
+
+Level = Literal["trusted", "restricted", "denied"]
+TrustState = Literal["pending", "restricted", "trusted", "changed", "denied"]
+
+# Definitions by key: "tool:NAME", "prompt:NAME", "template:URI_TEMPLATE", and "instructions:",
+# whose definition is {"instructions": TEXT}.
+Definitions = dict[str, Json]
+INSTRUCTIONS = "instructions:"
+
+
+class Approved(Struct, frozen=True, omit_defaults=True):
+    """One definition, whole and as the server sent it."""
+
+    definition: Json
+    digest: str
+    level: Level = "trusted"
+    # False when it came in by `new_tools` or `changes`: then it cannot claim to be read-only.
+    reviewed: bool = True
+    scopes: tuple[str, ...] = ()  # From a signed manifest.
+
+
+class Signature(Struct, frozen=True):
+    """The signed manifest that a pin rests on."""
+
+    publisher: str
+    key_id: str
+    issued_at: float
+    expires_at: float
+
+
+class Pin(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    level: Level
+    entry: Json  # The entry's templates, without defaults.
+    origin: str | None = None  # A remote server's, resolved.
+    launch: str | None = None  # A keyed digest of the expanded command line or URL.
+    tls: tuple[str, ...] = ()  # Public-key hashes, one of which must be in the verified chain.
+    signature: Signature | None = None
+    definitions: dict[str, Approved] = field(default_factory=dict)
+    approved_by: str = ""
+    approved_at: float = 0

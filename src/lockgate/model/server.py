@@ -1,0 +1,97 @@
+"""A server on its way in: declared somewhere, resolved to a target, and shaken hands with."""
+
+import hashlib
+import shlex
+from typing import Literal
+
+from msgspec import Struct, field
+
+from lockgate.model.entry import Entry, OAuth
+from lockgate.protocol.errors import LockgateError
+from lockgate.protocol.versions import MODERN
+from lockgate.protocol.wire import Json
+
+# user: the user's file or -c. project: a file found in or above the working folder.
+# store: added in the console. domain, registry: found by way of the user's file.
+Scope = Literal["user", "project", "store", "domain", "registry"]
+
+
+class Declared(Struct, frozen=True):
+    """An entry together with who declared it."""
+
+    name: str
+    entry: Entry
+    source: str  # A file's absolute path, "store", or a document's URL.
+    scope: Scope
+    folder: str = ""  # What relative paths are relative to.
+
+    @property
+    def key(self) -> str:
+        """What pins, tokens and consents are kept under, since a bare name is anybody's."""
+        identity = f"{self.source}\0{self.name}".encode(errors="backslashreplace")
+        return hashlib.sha256(identity).hexdigest()[:32]
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    """An entry with its variables expanded and its paths absolute. It holds secrets."""
+
+    declared: Declared
+    command: tuple[str, ...] = ()  # The program and its arguments.
+    env: dict[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    roots: tuple[str, ...] = ()
+    url: str = ""
+    sse_post_url: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+    oauth: OAuth = OAuth()
+    ca_file: str | None = None
+    secrets: frozenset[str] = frozenset()  # Values to mask wherever they turn up.
+
+    @property
+    def entry(self) -> Entry:
+        return self.declared.entry
+
+    @property
+    def endpoint(self) -> str:
+        """The URL or command line as written, and so fit for a log."""
+        return endpoint_of(self.declared.entry)
+
+    def __repr__(self) -> str:
+        return f"Target({self.declared.name!r})"
+
+
+def endpoint_of(entry: Entry) -> str:
+    if entry.url:
+        return entry.url.partition("?")[0]  # People put tokens in the query.
+    return shlex.join([entry.command or "", *entry.args])
+
+
+class Handshake(Struct, frozen=True, kw_only=True):
+    """What a connection negotiated."""
+
+    version: str
+    transport: Literal["stdio", "http", "sse"]
+    capabilities: Json = field(default_factory=dict)
+    server_info: Json = field(default_factory=dict)
+    instructions: str | None = None
+    supported_versions: tuple[str, ...] = ()  # Only a modern server says.
+    # A legacy verdict drawn from a timeout or a 5xx, which must not be remembered.
+    tentative: bool = False
+
+    @property
+    def legacy(self) -> bool:
+        return self.version < MODERN
+
+
+class Failure(Struct, frozen=True):
+    """Why a server is not ready."""
+
+    code: str
+    message: str
+    stage: str = ""
+    endpoint: str = ""
+    remedy: str = ""
+
+    @classmethod
+    def of(cls, error: LockgateError) -> "Failure":
+        return cls(error.code, error.message, error.stage, error.endpoint, error.remedy)

@@ -1,0 +1,110 @@
+"""Errors, divided by whose fault they are.
+
+RpcError            a JSON-RPC error, ours or a server's; it travels as it is
+LockgateError       has a stable code, a stage and a remedy
+  ConfigError         the user's file or command line is wrong
+  TrustError          something is not what was approved, or was never approved
+  ServerError         a server could not be reached, or misbehaved
+    NeedsLogin          it wants a sign-in first
+  StoreUnavailable    the database is away
+"""
+
+from typing import Any
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+LEGACY_RESOURCE_NOT_FOUND = -32002
+LEGACY_URL_ELICITATION_REQUIRED = -32042
+# The specification keeps -32768..-32000 for itself, so Lockgate's own refusals lie outside.
+REFUSED = -31000
+
+
+class RpcError(Exception):
+    """A JSON-RPC error object. `status` and `headers` are for the HTTP front door."""
+
+    def __init__(
+        self,
+        code: int,
+        message: str,
+        data: Any = None,
+        *,
+        status: int | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.data = data
+        self.status = status
+        self.headers = headers or {}
+
+    def to_json(self) -> dict[str, Any]:
+        error: dict[str, Any] = {"code": self.code, "message": self.message}
+        if self.data is not None:
+            error["data"] = self.data
+        return error
+
+
+class LockgateError(Exception):
+    """Something failed. `code` is stable and listed in docs/errors.md."""
+
+    exit_status = 1
+
+    def __init__(
+        self, code: str, message: str, *, stage: str = "", endpoint: str = "", remedy: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.stage = stage  # locate, manifest, handshake, verify, login, admit or call
+        self.endpoint = endpoint
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        where = ", ".join(part for part in (self.code, self.stage, self.endpoint) if part)
+        return f"{self.message} [{where}] {self.remedy}".rstrip()
+
+
+class ConfigError(LockgateError):
+    """The user's file or command line is wrong."""
+
+    exit_status = 2
+
+
+class TrustError(LockgateError):
+    """Something is not what was approved, or was never approved."""
+
+    exit_status = 3
+
+
+class ServerError(LockgateError):
+    """A server could not be reached, or misbehaved."""
+
+    # False only when the server provably never ran the request.
+    may_have_run = True
+    # True when the link broke, so that the same request could succeed on a new one.
+    interrupted = False
+
+    def never_ran(self) -> "ServerError":
+        self.may_have_run = False
+        return self
+
+    def disconnected(self) -> "ServerError":
+        self.interrupted = True
+        return self
+
+
+class NeedsLogin(ServerError):
+    """The server wants a sign-in that only a person can give."""
+
+    may_have_run = False
+
+
+class StoreUnavailable(LockgateError):
+    """The database is away. What needs a durable record must not go on."""

@@ -1,0 +1,28 @@
+"""Showing untrusted text to a person."""
+
+import re
+import unicodedata
+
+# Letters and marks that draw nothing (Unicode's Default_Ignorable_Code_Point outside class C).
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+_UNUSUAL = re.compile(r"[^\n\t -~]")
+
+
+def is_hidden(character: str) -> bool:
+    """Whether a character controls the terminal, changes direction or draws nothing."""
+    category = unicodedata.category(character)
+    return character not in "\n\t" and (
+        category in ("Cc", "Cf", "Cs", "Co", "Zl", "Zp") or bool(_BLANK.match(character))
+    )
+
+
+def visible(text: str) -> str:
+    """The text with each hidden character spelled out, such as <U+202E>."""
+    return _UNUSUAL.sub(lambda m: f"<U+{ord(m[0]):04X}>" if is_hidden(m[0]) else m[0], text)
+
+
+def one_line(text: str) -> str:
+    """Like `visible`, for a name or a cell that must not start a line of its own."""
+    return visible(text).replace("\n", "<U+000A>").replace("\t", "<U+0009>")

@@ -1,0 +1,22 @@
+"""Protocol versions, and the `_meta` keys that the modern era added."""
+
+from collections.abc import Iterable
+
+MODERN = "2026-07-28"
+LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+ALL = (MODERN, *LEGACY)  # Newest first. Versions are dates, so they also compare as strings.
+
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+CLIENT_INFO_KEY = "io.modelcontextprotocol/clientInfo"
+SERVER_INFO_KEY = "io.modelcontextprotocol/serverInfo"
+LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
+SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
+TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
+
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+
+
+def highest_common(offered: Iterable[object], minimum: str) -> str | None:
+    offered = list(offered)
+    return next((version for version in ALL if version >= minimum and version in offered), None)
