@@ -28,6 +28,7 @@ class Identity(Section, frozen=True, kw_only=True):
 
     issuer: str
     audience: str | None = None  # Default: the gateway's public URL with /mcp.
+    scopes: tuple[str, ...] = ()  # What clients are told to ask for when they sign in.
     jwks_url: str | None = None
     introspection_url: str | None = None
     client_id: str | None = None  # For introspection, and for signing in to the console.
