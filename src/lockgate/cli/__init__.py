@@ -1,0 +1,59 @@
+"""The command line.
+
+A command is a function, plain or async, or a Typer group. It has the command's name, and its
+module is imported only when it runs, so that no command pays for another's imports.
+"""
+
+from collections.abc import Sequence
+
+# Section -> command -> (module, summary), in the order of `lockgate --help`.
+COMMANDS = {
+    "Serve": {
+        "serve": ("serve", "Run the gateway and the console over HTTP."),
+        "stdio": ("stdio", "Run the gateway on stdin and stdout, for an editor."),
+    },
+    "Find and add servers": {
+        "discover": ("discover", "List servers in files, domains and editors. Launches nothing."),
+        "search": ("search", "Search the registries."),
+        "add": ("add", "Add a server from a URL, name, link, snippet or command."),
+        "remove": ("add", "Remove a server."),
+        "install": ("install", "Put an editor's servers behind Lockgate."),
+        "uninstall": ("install", "Restore an editor's own file."),
+    },
+    "Approve and verify": {
+        "approve": ("approve", "Inspect servers and pin what they offer."),
+        "deny": ("approve", "Refuse a server."),
+        "lock": ("lock", "Write lockgate.lock."),
+        "verify": ("lock", "Compare live servers with what was approved."),
+        "diff": ("lock", "Show what has changed since approval."),
+        "approvals": ("approvals", "List, grant and refuse calls that wait for consent."),
+    },
+    "Look and try": {
+        "status": ("status", "Show each server's state."),
+        "tools": ("status", "List the approved tools."),
+        "call": ("call", "Call a tool."),
+        "read": ("call", "Read a resource."),
+        "prompt": ("call", "Get a prompt."),
+        "ask": ("ask", "Have a model answer a question with the approved tools."),
+        "log": ("log", "Show or verify the audit log."),
+    },
+    "Credentials": {
+        "login": ("login", "Sign in to a server."),
+        "logout": ("login", "Sign out of a server."),
+        "secret": ("secret", "Keep secrets for the config to use."),
+        "key": ("key", "Make, list and revoke callers' API keys."),
+    },
+    "Publish a server": {
+        "check": ("check", "Find faults in a server."),
+        "keygen": ("sign", "Make a signing key."),
+        "sign": ("sign", "Sign a server's manifest."),
+        "publisher": ("sign", "Trust publishers' keys."),
+    },
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command line, then raise SystemExit."""
+    from lockgate.cli.root import build
+
+    build(COMMANDS).main(arguments, prog_name="lockgate", windows_expand_args=False)

@@ -1,0 +1,62 @@
+"""Asking the person at the terminal. Without one, a question is an error and never a wait."""
+
+import asyncio
+import contextlib
+import getpass
+import io
+import sys
+import threading
+from collections.abc import Callable
+
+from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.text import one_line
+
+
+def interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+async def confirm(question: str, *, otherwise: str, default: bool = False) -> bool:
+    """Yes or no. `otherwise` tells someone without a terminal what to do instead."""
+    choices = "[Y/n]" if default else "[y/N]"
+    while True:
+        answer = (await ask(f"{question} {choices}", otherwise=otherwise)).strip().lower()
+        if answer in ("", "y", "yes", "n", "no"):
+            return answer.startswith("y") if answer else default
+
+
+async def ask(question: str, *, otherwise: str, hidden: bool = False) -> str:
+    """One line of text. Raises EOFError when the input ends."""
+    if not interactive():
+        problem = f"There is no terminal on which to ask: {one_line(question)}"
+        raise ConfigError("no_terminal", problem, remedy=otherwise)
+    if hidden:  # On this thread, so that Ctrl-C turns the terminal's echo back on.
+        return getpass.getpass(one_line(question) + " ", sys.stderr)
+    print(one_line(question), end=" ", file=sys.stderr, flush=True)
+    return await _in_background(_read)
+
+
+def _read() -> str:
+    # Unbuffered, since a thread that waits inside a buffered reader blocks the interpreter's exit.
+    with io.FileIO(sys.stdin.fileno(), closefd=False) as terminal:
+        if not (typed := terminal.readline()):
+            raise EOFError
+    return typed.decode(sys.stdin.encoding, "replace").rstrip("\r\n")
+
+
+async def _in_background(read: Callable[[], str]) -> str:
+    """Keeps connections alive meanwhile. A daemon thread, so that Ctrl-C need not wait for it."""
+    loop = asyncio.get_running_loop()
+    answers: asyncio.Queue[str | None] = asyncio.Queue()
+
+    def work() -> None:
+        answer = None
+        with contextlib.suppress(EOFError, OSError):
+            answer = read()
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(answers.put_nowait, answer)
+
+    threading.Thread(target=work, daemon=True).start()
+    if (answer := await answers.get()) is None:
+        raise EOFError
+    return answer

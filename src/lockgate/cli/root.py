@@ -1,0 +1,131 @@
+"""`lockgate` itself: the global options, finding a command, and turning errors into statuses."""
+
+import importlib
+import inspect
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from lockgate.cli import output
+from lockgate.cli.context import OPTIONS, Options, run
+from lockgate.protocol.errors import LockgateError, RpcError
+from lockgate.protocol.identity import __version__
+
+Table = Mapping[str, Mapping[str, tuple[str, str]]]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.line(f"lockgate {__version__}")
+        raise typer.Exit
+
+
+def _lockgate(
+    config: Annotated[
+        Path | None,
+        typer.Option("--config", "-c", metavar="FILE", help="Use this config file alone."),
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Log details, and show tracebacks.")
+    ] = False,
+    trace: Annotated[
+        bool,
+        typer.Option("--trace", help="Print every JSON-RPC message to stderr, secrets masked."),
+    ] = False,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Finds MCP servers, proves that they are still what you approved, and serves them through
+    one endpoint.
+
+    Exit status: 0 fine, 1 failed, 2 wrong usage or config, 3 drift or a trust refusal.
+
+    Examples:
+      lockgate add -- uvx mcp-server-git
+      lockgate approve --all
+      lockgate tools
+      lockgate serve
+    """
+    OPTIONS.set(Options(config, verbose, trace))
+
+
+class _Root(TyperGroup):
+    """Holds a placeholder for each command, which is enough for help and for completion."""
+
+    table: Table
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, placeholder, rest = super().resolve_command(ctx, args)
+        for section in self.table.values():
+            if name is not None and name in section:
+                return name, _load(name, section[name][0]), rest
+        return name, placeholder, rest
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, section in self.table.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), it[1]) for name, it in section.items()])
+
+    def invoke(self, ctx: Any) -> None:
+        try:
+            if inspect.iscoroutine(work := super().invoke(ctx)):
+                run(work)
+        except (typer.Exit, typer.Abort, typer.TyperException, BrokenPipeError, EOFError):
+            raise
+        except Exception as error:
+            if OPTIONS.get().verbose:
+                output.note(traceback.format_exc())
+            raise typer.Exit(_report(error)) from None
+
+
+def build(table: Table) -> TyperGroup:
+    app = typer.Typer(rich_markup_mode=None)
+    app.callback(cls=_Root, no_args_is_help=True)(_lockgate)
+    root = typer.main.get_command(app)
+    assert isinstance(root, _Root)
+    root.table = table
+    _keep_examples(root)
+    for section in table.values():
+        for name, (_, summary) in section.items():
+            root.add_command(TyperCommand(name, help=summary))
+    return root
+
+
+def _load(name: str, module: str) -> Any:
+    found = getattr(importlib.import_module(f"lockgate.cli.{module}"), name)
+    holder = typer.Typer(rich_markup_mode=None)
+    if isinstance(found, typer.Typer):
+        holder.add_typer(found, name=name)
+    else:
+        holder.command(name)(found)
+    command = typer.main.get_group(holder).commands[name]
+    _keep_examples(command)
+    return command
+
+
+def _keep_examples(command: Any) -> None:
+    """Stop the help formatter from filling the examples into one paragraph."""
+    command.help = (command.help or "").replace("\n\nExamples:", "\n\n\b\nExamples:")
+    for subcommand in getattr(command, "commands", {}).values():
+        _keep_examples(subcommand)
+
+
+def _report(error: Exception) -> int:
+    if isinstance(error, LockgateError):
+        output.problem(error)
+        return error.exit_status
+    if isinstance(error, RpcError):
+        output.note(f"Error: {error.message} [{error.code}]", "red")
+    elif isinstance(error, OSError):
+        output.note(f"Error: {error}", "red")
+    else:
+        output.note(f"Error: {error!r}", "red")
+        output.note("This is a fault in Lockgate. `lockgate --verbose ...` shows where.")
+    return 1

@@ -1,0 +1,33 @@
+"""No test sees the real home folder, keyring, proxies or config."""
+
+import os
+
+import pytest
+
+from tests.support.gateway import Project
+
+PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_session(tmp_path_factory):
+    """Covers fixtures of a wider scope, which are made before any test's own home."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            ours = name.startswith("LOCKGATE_") and not name.startswith("LOCKGATE_TESTS_")
+            if ours or name.lower() in PROXIES:
+                patch.delenv(name)
+        patch.setenv("LOCKGATE_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def lockgate_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("LOCKGATE_HOME", str(home))
+    return home
+
+
+@pytest.fixture
+def project(tmp_path, lockgate_home):
+    return Project(tmp_path, lockgate_home)
