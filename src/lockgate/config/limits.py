@@ -16,6 +16,7 @@ class Limits(Section, frozen=True, kw_only=True):
     breaker_seconds: Seconds = 300
     connections: Count = 500  # Per-user sessions and processes, over all servers.
     connection_idle_seconds: Seconds = 1800
+    idle_socket_seconds: Seconds = 4  # Under the 5 s after which uvicorn and Node hang up.
 
     # Calls
     call_seconds: Seconds = 120

@@ -1,0 +1,42 @@
+"""What a connection needs to know about signing in, which is very little."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from lockgate.protocol.errors import ServerError
+
+
+class Credentials(Protocol):
+    """The credentials of one owner for one server."""
+
+    async def headers(self) -> Mapping[str, str]:
+        """The fixed headers and the current token. Cheap; may raise NeedsLogin."""
+
+    async def challenged(self, status: int, www_authenticate: str, sent: Mapping[str, str]) -> None:
+        """Hear of a 401 or 403 to a request with the headers `sent`.
+
+        Returns if the request should be sent once more. Raises NeedsLogin or ServerError if not.
+        """
+
+
+class Fixed:
+    """Headers that never change."""
+
+    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+        self._headers = headers or {}
+
+    async def headers(self) -> Mapping[str, str]:
+        return self._headers
+
+    async def challenged(self, status: int, www_authenticate: str, sent: Mapping[str, str]) -> None:
+        raise rejected(status)
+
+
+def rejected(status: int) -> ServerError:
+    """A refusal that signing in would not mend."""
+    if status == 403:
+        remedy = "Check what the account or key is allowed to do on that server."
+        return ServerError("forbidden", "The server answered HTTP 403", remedy=remedy).never_ran()
+    remedy = "Check the entry's `headers` and `auth`."
+    problem = "The server wants credentials, and did not accept what was sent (HTTP 401)"
+    return ServerError("credentials_rejected", problem, remedy=remedy).never_ran()

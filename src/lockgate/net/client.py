@@ -1,0 +1,262 @@
+"""Requests on behalf of one anchor: a URL, and whatever its documents lead to.
+
+Before any byte of a request is written, in this order:
+1. the URL's form and scheme have passed `check_url`;
+2. the address has passed the guard, and that very address is connected to;
+3. the certificate has been verified;
+4. on the anchor's origin, a pinned key has been found in the verified chain.
+"""
+
+import asyncio
+import os
+import ssl
+from collections.abc import Mapping, Sequence
+from ipaddress import ip_address
+from weakref import WeakSet
+
+from msgspec import Struct
+
+from lockgate.config.limits import Limits
+from lockgate.config.schema import Rules
+from lockgate.net import dial, guard, tls, urls
+from lockgate.net.guard import Address, Zone
+from lockgate.net.link import Link, Pool
+from lockgate.net.proxies import Proxy, proxy_for
+from lockgate.net.request import encode
+from lockgate.net.response import Response
+from lockgate.net.urls import Url
+from lockgate.protocol.errors import ServerError, TrustError
+
+_REDIRECTS = (301, 302, 303, 307, 308)
+
+
+class Fetched(Struct, frozen=True):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+    url: str  # As it was asked for.
+
+
+class Net:
+    """Makes clients, and holds the rules that they all follow."""
+
+    def __init__(self, rules: Rules, limits: Limits, resolve: dial.Resolver = dial.resolve) -> None:
+        self.rules = rules
+        self.limits = limits
+        self.resolve = resolve
+        self._clients: WeakSet[Client] = WeakSet()
+
+    def configure(self, rules: Rules, limits: Limits) -> None:
+        def guarded(each: Rules) -> object:
+            return each.private_addresses, each.private_networks
+
+        if guarded(rules) != guarded(self.rules):  # Open sockets passed the old guard.
+            self._hang_up()
+        self.rules, self.limits = rules, limits
+
+    def client(
+        self,
+        url: str,
+        *,
+        ca_file: str | None = None,
+        allow_http: bool = False,
+        written: bool = True,
+        pins: tuple[str, ...] = (),
+    ) -> "Client":
+        """`url` is the anchor, and `written` says that the user wrote it. Any other origin asked
+        of the client is taken to come from the anchor's documents, and is guarded so."""
+        client = Client(self, url, ca_file, allow_http, written, pins)
+        self._clients.add(client)
+        return client
+
+    async def close(self) -> None:
+        self._hang_up()
+        await asyncio.sleep(0)  # Transports finish closing in the next turn of the loop.
+
+    def _hang_up(self) -> None:
+        for client in list(self._clients):
+            client.close()
+
+
+class Client:
+    """Raises ServerError, or TrustError for a pin. It sets no deadline but on connecting."""
+
+    chain: tuple[str, ...] = ()  # Key hashes of the anchor's last verified chain, leaf first.
+
+    def __init__(
+        self,
+        net: Net,
+        anchor: str,
+        ca_file: str | None,
+        allow_http: bool,
+        written: bool,
+        pins: tuple[str, ...],
+    ) -> None:
+        self._net = net
+        self._anchor = anchor
+        self._ca_file = ca_file
+        self._allow_http = allow_http
+        self._written = written
+        self._pins = pins
+        self._zone: Zone | None = None  # Where the anchor was last reached.
+        self._pool = Pool(net.limits.idle_socket_seconds)
+
+    async def request(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes = b"",
+        *,
+        safe: bool = False,
+    ) -> Response:
+        """Returns with the headers. A `safe` request is resent if a pooled socket proves dead."""
+        to = urls.check_url(url, self._net.rules, allow_http=self._allow_http)
+        follow = self._net.rules.redirects
+        while True:
+            response = await self._send(method, to, headers, body, safe)
+            if response.status not in _REDIRECTS or "location" not in response.headers:
+                return response
+            response.close()
+            to = urls.redirect(to, response.status, response.headers["location"], allowed=follow)
+            follow = False
+
+    async def fetch(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes = b"",
+        *,
+        max_bytes: int,
+        seconds: float,
+    ) -> Fetched:
+        """A whole response, of any status, within a size and a time."""
+        headers = {"Accept-Encoding": "gzip", **(headers or {})}
+        try:
+            async with asyncio.timeout(seconds):
+                response = await self.request(method, url, headers, body, safe=method == "GET")
+                return Fetched(
+                    response.status, response.headers, await response.read(max_bytes), url
+                )
+        except TimeoutError:
+            problem = f"No whole answer came within {seconds:g} s"
+            raise ServerError("timeout", problem, endpoint=str(urls.parse(url))) from None
+
+    def close(self) -> None:
+        """Hang up every socket, busy ones too."""
+        self._pool.close()
+
+    async def _send(
+        self, method: str, url: Url, headers: Mapping[str, str], body: bytes, safe: bool
+    ) -> Response:
+        pooled = self._pool.take(url.origin)
+        while True:
+            link = pooled or await self._open(url)
+            try:
+                response = link.send(encode(method, url, headers, body, link.proxy))
+                await response.started()
+            except BaseException as error:
+                link.abort()
+                stale = pooled and not link.heard and isinstance(error, ServerError)
+                if not (safe and stale):
+                    raise
+                pooled = None
+                continue
+            if link.proxy and url.scheme == "http" and response.status in (407, 502, 504):
+                response.close()
+                raise dial.proxy_failed(link.proxy, url, f"it answered HTTP {response.status}")
+            return response
+
+    async def _open(self, url: Url) -> Link:
+        proxy = proxy_for(url, os.environ)
+        seconds = self._net.limits.handshake_seconds
+        context = None
+        if url.scheme == "https":
+            context = await asyncio.to_thread(tls.context, self._ca_file)
+        try:
+            async with asyncio.timeout(seconds):
+                link, zone = await self._connect(url, proxy, context)
+        except OSError as error:  # TimeoutError and ssl.SSLError among them.
+            raise dial.failure(error, url, proxy).never_ran() from None
+        if self._is_anchor(url):
+            self._check_pins(link)
+            self._zone = zone
+        return link
+
+    async def _connect(
+        self, url: Url, proxy: Proxy | None, context: ssl.SSLContext | None
+    ) -> tuple[Link, Zone]:
+        addresses = await self._allowed(url, proxied=bool(proxy))
+        if proxy:
+            sock = await dial.connect(await self._net.resolve(proxy.host), proxy.port)
+        else:
+            sock = await dial.connect(addresses, url.port)
+        try:
+            if not proxy:
+                addresses = [ip_address(sock.getpeername()[0])]
+            elif context:
+                await dial.tunnel(sock, proxy, url)
+        except BaseException:
+            sock.close()
+            raise
+        _, link = await asyncio.get_running_loop().create_connection(
+            lambda: Link(self._pool, url.origin, proxy),
+            sock=sock,
+            ssl=context,
+            server_hostname=url.host.removesuffix(".") if context else None,
+        )
+        zones = {guard.zone_of(address) for address in addresses}
+        return link, zones.pop() if len(zones) == 1 else "public"
+
+    async def _allowed(self, url: Url, *, proxied: bool) -> Sequence[Address]:
+        """The URL's addresses that pass the guard. A proxy makes its own choice, so for one they
+        all must pass; and a name that only the proxy can resolve is left to it."""
+        try:
+            found = await dial.addresses(url, self._net.resolve)
+        except OSError:
+            if proxied:
+                return []
+            raise
+        standing = await self._standing(url, found)
+        refusals = {each: guard.refusal(each, self._net.rules, standing) for each in found}
+        allowed = [address for address in found if not refusals[address]]
+        if not allowed or (proxied and len(allowed) < len(refusals)):
+            raise ServerError(
+                "address_refused",
+                f"The address is refused: {next(filter(None, refusals.values()))}",
+                endpoint=url.origin,
+                remedy="If it is a private network of yours, list it in [rules] private_networks.",
+            ).never_ran()
+        return allowed
+
+    async def _standing(self, url: Url, addresses: Sequence[Address]) -> Zone:
+        """The innermost zone that whoever named this URL may reach."""
+        if not self._written:
+            return "public"
+        if self._is_anchor(url):
+            return "loopback"
+        anchor, rules = urls.parse(self._anchor), self._net.rules
+        if anchor.loopback or anchor.address:
+            return guard.zone_of(anchor.address) if anchor.address else "loopback"
+        if not self._zone and any(guard.refusal(each, rules, "public") for each in addresses):
+            # DNS alone is not asked where the anchor is: whoever owns the name could say anything.
+            self._pool.put(await self._open(anchor))
+        return self._zone or "public"
+
+    def _is_anchor(self, url: Url) -> bool:
+        return url.origin == urls.origin(self._anchor)
+
+    def _check_pins(self, link: Link) -> None:
+        secured = link.transport.get_extra_info("ssl_object")
+        chain = tls.verified_chain(secured) if secured else ()
+        if self._pins and not set(self._pins) & set(chain):
+            link.abort()
+            raise TrustError(
+                "tls_pin_mismatch",
+                "No key in the server's certificate chain is one that was approved",
+                stage="verify",
+                endpoint=link.origin,
+                remedy="If the change is expected, run `lockgate approve` for this server.",
+            )
+        self.chain = chain

@@ -1,0 +1,173 @@
+"""One HTTP/1.1 socket, and the pool in which it waits between requests.
+
+A link carries one request at a time. It goes back to the pool only after a whole response with
+nothing behind it, so that no caller can be handed another's answer.
+"""
+
+import asyncio
+import time
+from typing import cast
+
+import httptools
+
+from lockgate.net.proxies import Proxy
+from lockgate.net.response import Response
+from lockgate.protocol.errors import ServerError
+
+_HEADER_BYTES = 128 * 1024
+
+
+class Link(asyncio.Protocol):
+    transport: asyncio.Transport
+    idle_until = 0.0
+    heard = False  # Whether any byte has come since the last request.
+
+    def __init__(self, pool: "Pool", origin: str, proxy: Proxy | None) -> None:
+        self.origin = origin
+        self.proxy = proxy
+        self._pool = pool
+        self._parser = httptools.HttpResponseParser(self)
+        self._response: Response | None = None
+        self._overhead = 0  # Bytes since the last that were body.
+        self._reusable = False
+        self._paused = False
+
+    def send(self, request: bytes) -> Response:
+        if self.transport.is_closing():
+            raise self._broken("closed before the request was sent").never_ran()
+        self.heard, self._overhead = False, 0
+        self._response = response = Response(self, self.origin)
+        self.transport.write(request)
+        return response
+
+    def pause(self, paused: bool) -> None:
+        if paused != self._paused and not self.transport.is_closing():
+            self._paused = paused
+            (self.transport.pause_reading if paused else self.transport.resume_reading)()
+
+    def abort(self, error: ServerError | None = None) -> None:
+        self._end(error or self._broken("was closed"))
+        self.transport.abort()
+
+    # asyncio.Protocol
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._pool.links.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = True
+        self._overhead += len(data)
+        if not self._response:
+            return self.abort()
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return self.abort(self._invalid("is not valid HTTP/1.1"))
+        if self._response:
+            if self._overhead > _HEADER_BYTES:
+                self.abort(self._invalid(f"has over {_HEADER_BYTES} bytes of headers"))
+        elif self._reusable and not self.transport.get_write_buffer_size():
+            self.pause(False)
+            self._pool.put(self)
+        else:
+            self.abort()
+        return None
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._pool.links.discard(self)
+        if response := self._response:
+            headers = response.headers
+            framed = "content-length" in headers or "transfer-encoding" in headers
+            whole = response.status and not framed and error is None
+            self._end(None if whole else self._broken("closed before the answer was complete"))
+
+    # The parser's callbacks. An exception in one comes out of feed_data as a parser error.
+
+    def on_message_begin(self) -> None:
+        if not self._response:
+            raise ValueError("a response that nobody asked for")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self._response
+        if not self._response.status:  # Else it is a trailer.
+            headers = self._response.headers
+            key, text = name.decode("latin-1").lower(), value.decode("latin-1").rstrip(" \t")
+            headers[key] = f"{headers[key]}, {text}" if key in headers else text
+
+    def on_headers_complete(self) -> None:
+        assert self._response
+        if (status := self._parser.get_status_code()) >= 200:
+            self._response.start(status)
+        else:
+            self._response.headers.clear()
+
+    def on_body(self, data: bytes) -> None:
+        assert self._response
+        self._overhead = 0
+        self._response.feed(data)
+
+    def on_message_complete(self) -> None:
+        assert self._response
+        if self._response.status:  # Else it was a 1xx, and the real one follows.
+            self._reusable = self._parser.should_keep_alive()
+            self._end(None)
+
+    def _end(self, error: ServerError | None) -> None:
+        if response := self._response:
+            self._response = None
+            response.end(error)
+
+    def _broken(self, how: str) -> ServerError:
+        by = f" through {self.proxy}" if self.proxy else ""
+        problem = f"The connection{by} {how}"
+        return ServerError("disconnected", problem, endpoint=self.origin).disconnected()
+
+    def _invalid(self, how: str) -> ServerError:
+        return ServerError("bad_response", f"The answer {how}", endpoint=self.origin)
+
+
+class Pool:
+    """Idle links by origin. They expire early, before a server's own timer can race a request."""
+
+    def __init__(self, idle_seconds: float) -> None:
+        self.links: set[Link] = set()  # Busy ones too.
+        self._idle: dict[str, list[Link]] = {}
+        self._idle_seconds = idle_seconds
+        self._timer: asyncio.TimerHandle | None = None
+
+    def take(self, origin: str) -> Link | None:
+        idle = self._idle.get(origin)
+        while idle:
+            link = idle.pop()  # The newest, so that the surplus after a burst expires.
+            if link.idle_until > time.monotonic() and not link.transport.is_closing():
+                return link
+            link.abort()
+        return None
+
+    def put(self, link: Link) -> None:
+        link.idle_until = time.monotonic() + self._idle_seconds
+        self._idle.setdefault(link.origin, []).append(link)
+        self._watch()
+
+    def close(self) -> None:
+        for link in list(self.links):
+            link.abort()
+        self._idle.clear()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _watch(self) -> None:
+        if self._idle and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(self._idle_seconds, self._sweep)
+
+    def _sweep(self) -> None:
+        now, idle = time.monotonic(), self._idle
+        self._timer, self._idle = None, {}
+        for link in (link for links in idle.values() for link in links):
+            if link.idle_until > now:
+                self._idle.setdefault(link.origin, []).append(link)
+            else:
+                link.abort()
+        self._watch()

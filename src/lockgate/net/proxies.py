@@ -1,0 +1,60 @@
+"""Which proxy, if any, the environment names for a URL."""
+
+import base64
+from collections.abc import Mapping
+from ipaddress import ip_network
+from urllib.parse import unquote, urlsplit
+
+from msgspec import Struct
+
+from lockgate.net.urls import Url
+from lockgate.protocol.errors import ServerError
+
+
+class Proxy(Struct, frozen=True):
+    host: str
+    port: int
+    variable: str
+    header: str = ""  # A whole Proxy-Authorization line.
+
+    def __repr__(self) -> str:
+        return f"the proxy {self.host}:{self.port} (from {self.variable})"
+
+
+def proxy_for(url: Url, environ: Mapping[str, str]) -> Proxy | None:
+    """As curl has it, the lower-case variable wins. Loopback never goes through a proxy."""
+    names = (f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
+    variable = next((name for name in names if environ.get(name)), None)
+    exempt = f"{environ.get('no_proxy', '')},{environ.get('NO_PROXY', '')}"
+    patterns = exempt.lower().replace(",", " ").split()
+    if not variable or url.loopback or any(_exempts(pattern, url) for pattern in patterns):
+        return None
+    value = environ[variable].strip()
+    try:
+        parts = urlsplit(value if "://" in value else f"http://{value}")
+        if parts.scheme != "http" or not parts.hostname:
+            raise ValueError
+        port = parts.port or 80
+    except ValueError:
+        raise ServerError(
+            "proxy_failed",
+            f"{variable} does not name an http:// proxy, the only kind supported",
+            endpoint=url.origin,
+            remedy=f"Change it, or add {url.host} to NO_PROXY.",
+        ).never_ran() from None
+    if parts.username is None:
+        return Proxy(parts.hostname, port, variable)
+    login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+    return Proxy(parts.hostname, port, variable, f"Proxy-Authorization: Basic {login}\r\n")
+
+
+def _exempts(pattern: str, url: Url) -> bool:
+    if pattern == "*":
+        return True
+    if url.address:
+        try:
+            return url.address in ip_network(pattern, strict=False)
+        except ValueError:
+            pass
+    domain = pattern.removesuffix(f":{url.port}").lstrip("*.").strip("[]")
+    return url.host == domain or (not url.address and url.host.endswith(f".{domain}"))

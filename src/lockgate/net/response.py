@@ -1,0 +1,150 @@
+"""A response whose body is still arriving.
+
+Memory is bounded twice over: the socket is paused while the reader lags, and a compressed body is
+inflated only as it is read, a piece at a time.
+"""
+
+import asyncio
+import zlib
+from typing import Protocol
+
+from lockgate.protocol.errors import ServerError
+
+_PIECE = 256 * 1024
+
+
+class Source(Protocol):
+    """The socket under an unfinished response."""
+
+    def pause(self, paused: bool) -> None: ...
+    def abort(self) -> None: ...
+
+
+class Response:
+    """Read it to the end, or `close` it."""
+
+    status = 0
+    _source: Source | None
+    _error: ServerError | None = None
+    _waiter: asyncio.Future[None] | None = None
+    _inflater: "zlib._Decompress | None" = None
+    _unwanted: asyncio.TimerHandle | None = None
+    _buffered = 0
+
+    def __init__(self, source: Source, endpoint: str) -> None:
+        self.headers: dict[str, str] = {}  # In lower case; repeated ones joined by commas.
+        self._source = source
+        self._endpoint = endpoint
+        self._pieces: list[bytes] = []
+
+    async def chunk(self) -> bytes:
+        """What has arrived, once something has; b"" at the end."""
+        while True:
+            if self._inflater and (data := self._inflate(self._inflater)):
+                return data
+            if self._pieces:
+                if not self._inflater:
+                    return self._take()
+            elif self._source:
+                await self._change()
+            elif self._error:
+                raise self._error
+            elif self._inflater and not self._inflater.eof:
+                raise self._garbled()
+            else:
+                return b""
+
+    async def read(self, max_bytes: int) -> bytes:
+        """The rest of the body. On any failure the response is closed."""
+        pieces, size = [], 0
+        try:
+            while data := await self.chunk():
+                pieces.append(data)
+                if (size := size + len(data)) > max_bytes:
+                    raise self._too_large(size, max_bytes)
+        finally:
+            self.close()
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        """Hang up, unless the body has ended. That is how a server learns of a cancellation."""
+        if self._source and not self._unwanted:
+            self._source.abort()
+
+    def release(self) -> None:
+        """Like `close`, but gives the body a second to end, so that the socket can be reused."""
+        if self._source and not self._unwanted:
+            self._take()
+            self._unwanted = asyncio.get_running_loop().call_later(1, self._source.abort)
+
+    # What follows is for the link that feeds this response.
+
+    async def started(self) -> None:
+        while not self.status:
+            if self._error:
+                raise self._error
+            await self._change()
+
+    def start(self, status: int) -> None:
+        self.status = status
+        self._wake()
+
+    def feed(self, data: bytes) -> None:
+        if self._unwanted:
+            return
+        if not self._inflater and self.headers.get("content-encoding", "").lower() in _ZIPPED:
+            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
+        self._pieces.append(data)
+        self._buffered += len(data)
+        if self._buffered > _PIECE and self._source:
+            self._source.pause(True)
+        self._wake()
+
+    def end(self, error: ServerError | None = None) -> None:
+        self._source, self._error = None, error
+        if self._unwanted:
+            self._unwanted.cancel()
+        self._wake()
+
+    def _change(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _take(self) -> bytes:
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        if self._buffered > _PIECE and self._source:
+            self._source.pause(False)
+        self._buffered = 0
+        return data
+
+    def _inflate(self, inflater: "zlib._Decompress") -> bytes:
+        data = b"" if inflater.eof else inflater.unconsumed_tail
+        data = data or self._take()
+        try:
+            if not inflater.eof:
+                return inflater.decompress(data, _PIECE)
+            if not data and not inflater.unused_data:
+                return b""
+        except zlib.error:
+            pass
+        self.close()
+        raise self._garbled()
+
+    def _garbled(self) -> ServerError:
+        problem = "The compressed body is damaged or cut short"
+        return ServerError("bad_response", problem, endpoint=self._endpoint)
+
+    def _too_large(self, seen: int, max_bytes: int) -> ServerError:
+        length = self.headers.get("content-length")
+        size = length if length and not self._inflater else f"at least {seen}"
+        problem = f"The response is {size} bytes, over the limit of {max_bytes}"
+        remedy = "Ask for less, or raise the limit under [limits]."
+        return ServerError("message_too_large", problem, endpoint=self._endpoint, remedy=remedy)
+
+
+_ZIPPED = ("gzip", "x-gzip", "deflate")
