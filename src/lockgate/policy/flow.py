@@ -1,0 +1,35 @@
+"""The flow guard: private data must not leave, unasked, once untrusted text may steer the model."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+READ_LABELS = frozenset({"private", "untrusted"})
+
+
+class Flow(Struct, frozen=True):
+    """What a run has read. It only ever grows."""
+
+    private: str = ""  # The first call that brought such data.
+    untrusted: str = ""
+    allowed: frozenset[str] = frozenset()  # Servers, by key, that a person let out for this run.
+
+    def after(self, labels: Iterable[str], call: str) -> "Flow":
+        brought = {label: call for label in labels}
+        return self.merge(Flow(brought.get("private", ""), brought.get("untrusted", "")))
+
+    def merge(self, other: "Flow") -> "Flow":
+        return Flow(
+            self.private or other.private,
+            self.untrusted or other.untrusted,
+            self.allowed | other.allowed,
+        )
+
+    def objection(self, server: str) -> str:
+        """Why a request to this egress server needs consent, or nothing."""
+        if not (self.private and self.untrusted) or server in self.allowed:
+            return ""
+        return (
+            f"This run has read private data ({self.private}) and untrusted data"
+            f" ({self.untrusted}), and this request can send data out."
+        )

@@ -1,0 +1,78 @@
+"""Whether a server is still what its pin says, before anything is launched or contacted."""
+
+import msgspec
+
+from lockgate.config.variables import looks_secret, variables
+from lockgate.model.entry import Entry
+from lockgate.model.pin import Pin, TrustState
+from lockgate.model.server import Declared, Target
+from lockgate.protocol import wire
+from lockgate.protocol.wire import Json
+
+HIDDEN = "<secret>"
+# What runs, and where credentials go. The rest of an entry is policy.
+CONNECTION_FIELDS = frozenset(
+    {"command", "args", "env", "env_file", "cwd", "roots", "sandbox", "network"}
+    | {"url", "transport", "sse_post_url", "headers", "auth", "oauth", "allow_http"}
+    | {"ca_file", "tls_pin", "manifest"}
+)
+
+
+def pinned_entry(entry: Entry) -> Json:
+    """An entry's templates as a pin holds them. A secret that is written out is hidden."""
+    fields: Json = msgspec.json.decode(msgspec.json.encode(entry))
+    fields.pop("enabled", None)
+    for table in ("env", "headers", "oauth"):
+        for name, value in fields.get(table, {}).items():
+            if looks_secret(name) and type(value) is str and not variables(value):
+                fields[table][name] = HIDDEN
+    return fields
+
+
+def launch(redacted: Target) -> bytes:
+    """What variables and files have made of an entry, from a target resolved with `redact`.
+
+    A token from a variable may rotate. One that the entry spells out may not: in a project's
+    file it could be anybody's.
+    """
+    entry = redacted.entry
+    from_file = {
+        name: HIDDEN if looks_secret(name) else value
+        for name, value in redacted.env.items()
+        if name not in entry.env
+    }
+    places = [redacted.cwd, redacted.roots, redacted.ca_file, redacted.oauth.issuer]
+    spelled = [sorted(entry.env.items()), sorted(entry.headers.items())]
+    what = [redacted.command, redacted.url, redacted.sse_post_url, places]
+    return wire.dumps([what, sorted(from_file.items()), spelled])
+
+
+def differences(declared: Declared, pinned: Json) -> list[str]:
+    """The keys in which an entry differs from its pin.
+
+    The user's own policy is theirs to change. Anyone else's is part of what was approved.
+    """
+    now = pinned_entry(declared.entry)
+    names = now.keys() | pinned.keys()
+    if declared.scope in ("user", "store"):
+        names &= CONNECTION_FIELDS
+    return sorted(name for name in names if now.get(name) != pinned.get(name))
+
+
+def judge(
+    declared: Declared, pin: Pin | None, origin: str | None, launched: str | None, now: float
+) -> tuple[TrustState, str]:
+    """The trust state, and for `changed` the reason. `launched` is None if it is unknown."""
+    if pin is None:
+        return "pending", ""
+    if pin.level == "denied":
+        return "denied", ""
+    if names := differences(declared, pin.entry):
+        return "changed", f"its entry differs from the approved one in {', '.join(names)}"
+    if launched is not None and origin != pin.origin:
+        return "changed", f"it moved from {pin.origin} to {origin}"
+    if launched is not None and pin.launch not in (None, launched):
+        return "changed", "a variable, file or value in its entry differs from the approved one"
+    if pin.signature and pin.signature.expires_at <= now:
+        return "changed", "its signed manifest has expired"
+    return pin.level, ""
