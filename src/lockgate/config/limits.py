@@ -5,6 +5,11 @@ from lockgate.model.entry import Count, Seconds, Section
 MIB = 1024 * 1024
 DAY = 24 * 3600
 
+# The store is opened once and shared by processes with different configs, so these are fixed.
+STORE_SECONDS = 15  # For one transaction, waiting for its turn included.
+SEALING_KEY_SECONDS = 30 * DAY  # A key seals for this long, and then opens for as long again.
+CHART_RECORDS = 50_000  # How many calls a filtered chart counts.
+
 
 class Limits(Section, frozen=True, kw_only=True):
     # Connecting
@@ -63,4 +68,5 @@ class Limits(Section, frozen=True, kw_only=True):
 
     # Audit
     audit_backlog: Count = 50_000
+    audit_backlog_bytes: Count = 64 * MIB
     audit_result_bytes: Count = 2048

@@ -1,0 +1,85 @@
+"""A record as a row.
+
+The body is the record; every other column is derived from it, for searching. Names are indexed by
+a keyed 64-bit hash, which is short whatever a caller or a server wrote. `marks` packs a few bits
+of each hash and is part of every index, so that a search by several names reads one index and
+almost no row that does not match.
+"""
+
+import functools
+import hashlib
+import math
+
+import msgspec
+
+from lockgate.model.record import Record
+from lockgate.store import records
+from lockgate.store.database import Row
+
+FACETS = ("kind", "caller", "agent", "server", "tool", "outcome")
+DERIVED = f"time, speed, intent, run, {', '.join(FACETS)}, marks"
+MARK_BITS = 10
+MARK_MASK = (1 << MARK_BITS) - 1
+
+INTENT = "sent"
+ERRORS = ("error", "failed", "unknown")
+REFUSED = "refused"
+
+# Latency is counted in classes, four to each doubling, from 1/16 ms.
+UNTIMED = -1
+_CLASSES_PER_DOUBLING = 4
+_FASTEST_MS = 1 / 16
+
+_encode = msgspec.json.Encoder().encode
+
+
+def encode(record: Record) -> bytes:
+    try:
+        return _encode(record)
+    except UnicodeEncodeError:  # A lone surrogate.
+        return records.encode(record)
+
+
+def decode(body: str) -> Record:
+    return records.decode(body, Record)
+
+
+def speed_class(ms: float | None) -> int:
+    if ms is None:
+        return UNTIMED
+    return int(math.log2(ms / _FASTEST_MS) * _CLASSES_PER_DOUBLING) if ms > _FASTEST_MS else 0
+
+
+def typical_ms(speed: int) -> float:
+    """The middle of a class, which is within a tenth of every time in it."""
+    return round(_FASTEST_MS * math.pow(2, (speed + 0.5) / _CLASSES_PER_DOUBLING), 2)
+
+
+def mark(facet: str, code: int) -> int:
+    return (code & MARK_MASK) << (FACETS.index(facet) * MARK_BITS)
+
+
+class Columns:
+    def __init__(self, key: bytes) -> None:
+        self._keyed = hashlib.blake2b(key=key, digest_size=8)
+        self.code = functools.lru_cache(4096)(self.hash)
+
+    def hash(self, name: str | None) -> int:
+        if not name:
+            return 0
+        state = self._keyed.copy()
+        state.update(name.encode(errors="surrogatepass"))
+        return int.from_bytes(state.digest(), signed=True)
+
+    def of(self, record: Record) -> Row:
+        """The DERIVED columns."""
+        code, mask = self.code, MARK_MASK
+        kind, caller, agent = code(record.kind), code(record.caller), code(record.agent)
+        server, outcome = code(record.server), code(record.outcome)
+        # A URI or a refused name can be of any size, and must not stay in the cache.
+        tool = code(record.tool) if len(record.tool or "") < 256 else self.hash(record.tool)
+        marks = kind & mask | (caller & mask) << 10 | (agent & mask) << 20
+        marks |= (server & mask) << 30 | (tool & mask) << 40 | (outcome & mask) << 50
+        intent = self.hash(record.call) if record.outcome == INTENT and record.call else None
+        speed, run = speed_class(record.ms), code(record.run)
+        return (record.time, speed, intent, run, kind, caller, agent, server, tool, outcome, marks)

@@ -1,0 +1,108 @@
+"""Events between processes.
+
+An event is a row, written in its publisher's transaction. Ids have no gaps and are committed in
+order, so a reader needs only a cursor, and knows when it has missed something.
+"""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable
+
+from lockgate.protocol import wire
+from lockgate.protocol.errors import StoreUnavailable
+from lockgate.protocol.wire import Json
+from lockgate.store.database import RECONNECT_SECONDS, Connection, Lane
+from lockgate.store.keys import Cipher
+
+log = logging.getLogger(__name__)
+
+Event = tuple[str, Json]
+RESYNC = "resync"
+KEPT_SECONDS = 60
+_CONTEXT = b"events"
+
+
+class Events:
+    def __init__(self, origin: str, cipher: Cipher, cursor: int) -> None:
+        self._origin = origin
+        self._cipher = cipher
+        self._cursor = cursor
+        self._callbacks: dict[str, dict[object, Callable[[Json], None]]] = {}
+        self._stopped = False
+
+    def subscribe(self, topic: str, callback: Callable[[Json], None]) -> Callable[[], None]:
+        token = object()
+        callbacks = self._callbacks.setdefault(topic, {})
+        callbacks[token] = callback
+
+        def unsubscribe() -> None:
+            if callbacks.pop(token, None) is not None and not callbacks:
+                del self._callbacks[topic]
+
+        return unsubscribe
+
+    def write(self, sql: Connection, events: list[Event]) -> None:
+        body = self._cipher.encrypt(wire.dumps(events), _CONTEXT)
+        row = (last_id(sql) + 1, time.time(), self._origin, body)
+        sql.execute("INSERT INTO events VALUES (?, ?, ?, ?)", *row)
+        sql.notify()
+
+    def deliver(self, events: Iterable[Event]) -> None:
+        for topic, event in events:
+            for callback in list(self._callbacks.get(topic, {}).values()):
+                try:
+                    callback(event)
+                except Exception:
+                    log.exception("A subscriber to %s failed", topic)
+
+    async def listen(self, lane: Lane) -> None:
+        """Deliver other processes' events until cancelled."""
+        away = False
+        try:
+            while True:
+                try:
+                    if away:
+                        # The database that came back may be an older copy.
+                        self._cursor = min(self._cursor, await lane.run(last_id))
+                        away = False
+                        log.warning("The store is back")
+                        self.deliver([(RESYNC, {})])
+                    self.deliver(await asyncio.wrap_future(lane.start(self._next)))
+                except StoreUnavailable as error:
+                    if not away:
+                        log.warning("%s", error)
+                    away = True
+                    await asyncio.sleep(RECONNECT_SECONDS)
+        finally:
+            self._stopped = True
+
+    def _next(self, sql: Connection) -> list[Event]:
+        events: list[Event] = []
+        # It returns now and then, so that a process which never closed its store can still exit.
+        deadline = time.monotonic() + 1
+        while not (events or self._stopped or time.monotonic() > deadline):
+            rows = sql.execute(
+                "SELECT id, CASE WHEN origin <> ? THEN body END FROM events"
+                " WHERE id > ? ORDER BY id LIMIT 100",
+                *(self._origin, self._cursor),
+            )
+            for number, body in rows:
+                data = b"[]" if body is None else self._cipher.decrypt(body, _CONTEXT)
+                if data is None or number != self._cursor + 1:
+                    events.append((RESYNC, {}))
+                events += json.loads(data or b"[]")
+                self._cursor = number
+            if not rows:
+                sql.wait()
+        return events
+
+
+def last_id(sql: Connection) -> int:
+    return int(sql.execute("SELECT COALESCE(MAX(id), 0) FROM events")[0][0])
+
+
+def sweep(sql: Connection, now: float) -> None:
+    """Forget old events, but for the last, which carries the count."""
+    sql.execute("DELETE FROM events WHERE time < ? AND id < ?", now - KEPT_SECONDS, last_id(sql))

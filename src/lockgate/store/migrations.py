@@ -1,0 +1,66 @@
+"""The schema, as the steps that build it. A released step never changes: add another."""
+
+from lockgate.protocol.errors import ConfigError
+from lockgate.store.database import Connection, Database
+
+_FACET_INDEXES = "".join(
+    f"CREATE INDEX audit_by_{facet} ON audit ({facet}, id, marks) WHERE shown = 1;"
+    for facet in ("kind", "caller", "agent", "server", "tool", "outcome", "run")
+)
+
+STEPS = [
+    """
+    CREATE TABLE root_key (wrapped {bytes} NOT NULL);
+
+    CREATE TABLE records (
+        kind TEXT NOT NULL, key {bytes} NOT NULL, value {bytes} NOT NULL, expires DOUBLE PRECISION,
+        PRIMARY KEY (kind, key));
+    CREATE INDEX records_by_expiry ON records (expires) WHERE expires IS NOT NULL;
+
+    CREATE TABLE events (
+        id {id}, time DOUBLE PRECISION NOT NULL, origin TEXT NOT NULL, body {bytes} NOT NULL);
+
+    CREATE TABLE audit (
+        id {id}, writer TEXT NOT NULL, shown INTEGER NOT NULL,
+        time DOUBLE PRECISION NOT NULL, speed INTEGER NOT NULL, intent BIGINT, run BIGINT,
+        kind BIGINT, caller BIGINT, agent BIGINT, server BIGINT, tool BIGINT, outcome BIGINT,
+        marks BIGINT NOT NULL, mac {bytes} NOT NULL, body TEXT NOT NULL);
+    CREATE INDEX audit_open_intents ON audit (writer, intent) WHERE shown = 1 AND intent IS NOT NULL;
+
+    CREATE TABLE audit_chains (
+        writer TEXT PRIMARY KEY, anchor {bytes} NOT NULL, head {bytes} NOT NULL,
+        last_id BIGINT NOT NULL, batched BIGINT NOT NULL);
+
+    CREATE TABLE audit_totals (
+        span INTEGER NOT NULL, start BIGINT NOT NULL, speed INTEGER NOT NULL,
+        first_id BIGINT NOT NULL, last_id BIGINT NOT NULL,
+        calls BIGINT NOT NULL, errors BIGINT NOT NULL, refused BIGINT NOT NULL,
+        PRIMARY KEY (span, start, speed));
+
+    CREATE TABLE audit_runs (
+        run BIGINT NOT NULL, caller BIGINT NOT NULL, agent BIGINT NOT NULL, names TEXT NOT NULL,
+        started DOUBLE PRECISION NOT NULL, ended DOUBLE PRECISION NOT NULL, last_id BIGINT NOT NULL,
+        calls BIGINT NOT NULL, errors BIGINT NOT NULL, refused BIGINT NOT NULL,
+        PRIMARY KEY (run, caller, agent));
+    CREATE INDEX audit_runs_by_age ON audit_runs (last_id, caller, agent);
+    """
+    + _FACET_INDEXES,
+]
+
+
+def migrate(sql: Connection, database: Database) -> None:
+    """Bring the schema up to date. The caller's write transaction makes replicas take turns."""
+    sql.execute("CREATE TABLE IF NOT EXISTS migrations (version INTEGER PRIMARY KEY)")
+    [(current,)] = sql.execute("SELECT COALESCE(MAX(version), 0) FROM migrations")
+    if current > len(STEPS):
+        raise ConfigError(
+            "store_too_new",
+            f"The store has version {current}, and this Lockgate reads up to {len(STEPS)}.",
+            endpoint=database.name,
+            remedy="Upgrade Lockgate, or restore a backup from before the upgrade.",
+        )
+    for version, step in enumerate(STEPS[current:], current + 1):
+        for statement in step.format_map(database.types).split(";"):
+            if statement.strip():
+                sql.execute(statement)
+        sql.execute("INSERT INTO migrations VALUES (?)", version)

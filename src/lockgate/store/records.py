@@ -1,0 +1,145 @@
+"""Typed records by string key, and the transaction that reads and writes them."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from lockgate.protocol import wire
+from lockgate.protocol.errors import LockgateError
+from lockgate.protocol.wire import Json
+from lockgate.store.database import Connection
+from lockgate.store.keys import Cipher
+
+T = TypeVar("T")
+
+_LIVE = "(expires IS NULL OR expires > ?)"
+
+
+@dataclass(frozen=True)
+class Table(Generic[T]):
+    """One kind of record. A change to `type` must still read what earlier versions wrote."""
+
+    kind: str
+    type: type[T]
+    _: KW_ONLY
+    announce: bool = False  # Each change publishes {"key": key} on the topic `kind`.
+    secret: bool = False  # Encrypted at rest.
+
+
+SECRETS = Table("secret", str, secret=True, announce=True)
+
+
+def encode(value: Any) -> bytes:
+    # msgspec's own JSON refuses lone surrogates, which servers do send.
+    return wire.dumps(msgspec.to_builtins(value, str_keys=True))
+
+
+def decode(data: bytes | str, kind: type[T]) -> T:
+    return msgspec.convert(json.loads(data), kind, str_keys=True)
+
+
+class Tx:
+    """A transaction. It lives on the store's thread, for the length of one function."""
+
+    def __init__(self, sql: Connection, cipher: Cipher) -> None:
+        self.sql = sql
+        self.events: list[tuple[str, Json]] = []
+        self._cipher = cipher
+
+    def get(self, table: Table[T], key: str) -> T | None:
+        rows = self.sql.execute(
+            f"SELECT value FROM records WHERE kind = ? AND key = ? AND {_LIVE}",
+            *(table.kind, _bytes(key), time.time()),
+        )
+        return self._open(table, _bytes(key), rows[0][0]) if rows else None
+
+    def items(self, table: Table[T], prefix: str = "") -> dict[str, T]:
+        start = _bytes(prefix)
+        rows = self.sql.execute(
+            "SELECT key, value FROM records"
+            f" WHERE kind = ? AND key >= ? AND key < ? AND {_LIVE} ORDER BY key",
+            *(table.kind, start, start + b"\xff", time.time()),  # UTF-8 has no such byte.
+        )
+        return {
+            key.decode(errors="surrogatepass"): self._open(table, key, value) for key, value in rows
+        }
+
+    def put(self, table: Table[T], key: str, value: T, *, expires: float | None = None) -> None:
+        data = encode(value)
+        if table.secret:
+            data = self._cipher.encrypt(data, _place(table, _bytes(key)))
+        self.sql.insert(
+            "records",
+            [(table.kind, _bytes(key), data, expires)],
+            "ON CONFLICT (kind, key) DO UPDATE SET value = excluded.value,"
+            " expires = excluded.expires",
+        )
+        self._changed(table, key)
+
+    def add(self, table: Table[T], key: str, value: T, *, expires: float | None = None) -> bool:
+        """Put a record, unless there is one."""
+        if self._has(table, key):
+            return False
+        self.put(table, key, value, expires=expires)
+        return True
+
+    def delete(self, table: Table[T], key: str) -> bool:
+        if not self._has(table, key):
+            return False
+        self.sql.execute("DELETE FROM records WHERE kind = ? AND key = ?", table.kind, _bytes(key))
+        self._changed(table, key)
+        return True
+
+    def publish(self, topic: str, event: Json) -> None:
+        self.events.append((topic, event))
+
+    def attempt(self, work: Callable[["Tx"], object]) -> Exception | None:
+        """Run `work`. If it raises, undo only what it did and return the exception."""
+        published = len(self.events)
+        self.sql.execute("SAVEPOINT attempt")
+        try:
+            work(self)
+        except Exception as error:
+            self.sql.execute("ROLLBACK TO attempt")
+            del self.events[published:]
+            return error
+        self.sql.execute("RELEASE attempt")
+        return None
+
+    def _has(self, table: Table[T], key: str) -> bool:
+        return bool(
+            self.sql.execute(
+                f"SELECT 1 FROM records WHERE kind = ? AND key = ? AND {_LIVE}",
+                *(table.kind, _bytes(key), time.time()),
+            )
+        )
+
+    def _changed(self, table: Table[T], key: str) -> None:
+        if table.announce:
+            self.publish(table.kind, {"key": key})
+
+    def _open(self, table: Table[T], key: bytes, value: bytes) -> T:
+        try:
+            data = self._cipher.decrypt(value, _place(table, key)) if table.secret else value
+            if data is None:
+                raise ValueError("it does not decrypt")
+            return decode(data, table.type)
+        except (ValueError, TypeError) as error:
+            raise LockgateError(
+                "store_damaged",
+                f"A stored {table.kind} record cannot be read: {error}.",
+                remedy="Restore the store from a backup.",
+            ) from None
+
+
+def _bytes(key: str) -> bytes:
+    return key.encode(errors="surrogatepass")  # As text, PostgreSQL would refuse NUL too.
+
+
+def _place(table: Table[T], key: bytes) -> bytes:
+    """Ties a ciphertext to its row, so that one user's token cannot be copied to another's."""
+    return table.kind.encode() + b"\0" + key

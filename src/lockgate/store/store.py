@@ -1,0 +1,255 @@
+"""The store.
+
+1. Write transactions run one at a time over all processes, exactly once, and are on disk when
+   they return. One that raises StoreUnavailable may still have been committed.
+2. An event is delivered only if its transaction was committed.
+3. No database call is made on the event loop.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import hmac
+import logging
+import secrets
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from lockgate.config.limits import SEALING_KEY_SECONDS
+from lockgate.protocol.errors import ConfigError, LockgateError, StoreUnavailable
+from lockgate.protocol.wire import Json
+from lockgate.store import events, keys
+from lockgate.store.database import Connection, Database, Lane
+from lockgate.store.migrations import migrate
+from lockgate.store.records import Table, Tx
+from lockgate.store.sealing import SCHEDULE, Schedule, Sealer
+from lockgate.store.sqlite import Sqlite
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SWEEP_SECONDS = 60
+LOCK_POLL_SECONDS = 0.05
+
+
+class Store:
+    def __init__(
+        self, database: Database, writes: Lane, root: bytes, schedule: Schedule, cursor: int
+    ) -> None:
+        self.id = secrets.token_hex(8)
+        self.shared = not isinstance(database, Sqlite)
+        self._writes = writes
+        self._reads = Lane(database, "reads")
+        self._reports = Lane(database, "reports")
+        self._locks = Lane(database, "locks")
+        self._listener = Lane(database, "events")
+        self._root = root
+        self._digest_key = self.key("digest")
+        self._cipher = _at_rest(root)
+        self._sealer = Sealer(root, schedule)
+        self._events = events.Events(self.id, self._cipher, cursor)
+        self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._tasks = [
+            asyncio.create_task(self._events.listen(self._listener)),
+            asyncio.create_task(self._keep_sweeping()),
+        ]
+        self.subscribe(SCHEDULE.kind, self._rotated)
+
+    @classmethod
+    async def open(cls, folder: Path, url: str | None = None) -> "Store":
+        """Open PostgreSQL at `url`, or else SQLite in `folder`."""
+        database = _postgres(url) if url else Sqlite(folder)
+        # A keyring may wait for a person, so it is asked before the write lock is taken.
+        key = keys.from_environment(required=bool(url))
+        key = key or await asyncio.to_thread(keys.from_machine, folder)
+
+        def prepare(sql: Connection) -> tuple[bytes, Schedule, int]:
+            with _transaction(sql):
+                migrate(sql, database)
+                root = keys.root_key(sql, key, folder, database.name)
+                tx = Tx(sql, _at_rest(root))
+                tx.add(SCHEDULE, "", Schedule(since=time.time()))
+                return root, tx.get(SCHEDULE, "") or Schedule(), events.last_id(sql)
+
+        writes = Lane(database, "writes")
+        try:
+            # A migration takes as long as it takes.
+            return cls(database, writes, *await asyncio.wrap_future(writes.start(prepare)))
+        except BaseException:
+            await writes.close()
+            raise
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        lanes = (self._writes, self._reads, self._reports, self._locks, self._listener)
+        await asyncio.gather(*(lane.close() for lane in lanes))
+
+    async def ping(self) -> None:
+        await self._reads.run(events.last_id)
+
+    # Records
+
+    async def get(self, table: Table[T], key: str) -> T | None:
+        return await self._reads.run(lambda sql: Tx(sql, self._cipher).get(table, key))
+
+    async def items(self, table: Table[T], prefix: str = "") -> dict[str, T]:
+        return await self._reads.run(lambda sql: Tx(sql, self._cipher).items(table, prefix))
+
+    async def put(
+        self, table: Table[T], key: str, value: T, *, expires: float | None = None
+    ) -> None:
+        await self.write(lambda tx: tx.put(table, key, value, expires=expires))
+
+    async def add(
+        self, table: Table[T], key: str, value: T, *, expires: float | None = None
+    ) -> bool:
+        return await self.write(lambda tx: tx.add(table, key, value, expires=expires))
+
+    async def delete(self, table: Table[T], key: str) -> bool:
+        return await self.write(lambda tx: tx.delete(table, key))
+
+    async def write(self, work: Callable[[Tx], T]) -> T:
+        """Run `work` in one transaction. If it raises, nothing is written."""
+        loop = asyncio.get_running_loop()
+
+        def run(sql: Connection) -> T:
+            tx = Tx(sql, self._cipher)
+            with _transaction(sql):
+                result = work(tx)
+                if tx.events:
+                    self._events.write(sql, tx.events)
+            if tx.events:
+                # From here, so that they are heard even if the writer has been cancelled.
+                loop.call_soon_threadsafe(self._events.deliver, tx.events)
+            return result
+
+        return await self._writes.run(run)
+
+    async def report(self, work: Callable[[Tx], T]) -> T:
+        """Run a query that may be slow, out of the way of calls. It must not write."""
+        return await self._reports.run(lambda sql: work(Tx(sql, self._cipher)))
+
+    # Events and locks
+
+    async def publish(self, topic: str, event: Json) -> None:
+        await self.write(lambda tx: tx.publish(topic, event))
+
+    def subscribe(self, topic: str, callback: Callable[[Json], None]) -> Callable[[], None]:
+        """Hear a topic until the returned function is called. "resync": some may be lost."""
+        return self._events.subscribe(topic, callback)
+
+    @contextlib.asynccontextmanager
+    async def lock(self, name: str) -> AsyncIterator[None]:
+        """Held against every process, until the block ends or the holder dies."""
+        number = int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:7])
+        async with self._turns.setdefault(number, asyncio.Lock()):
+            try:
+                while not await self._locks.run(lambda sql: sql.try_lock(number)):
+                    await asyncio.sleep(LOCK_POLL_SECONDS)
+                yield
+            finally:
+                # Not awaited, so no cancellation can skip it. A closed lane holds no locks.
+                with contextlib.suppress(RuntimeError):
+                    self._locks.start(lambda sql: sql.unlock(number))
+
+    # Keys
+
+    def seal(self, data: bytes, context: bytes) -> str:
+        return self._sealer.seal(data, context)
+
+    def unseal(self, token: str, context: bytes) -> bytes | None:
+        return self._sealer.unseal(token, context)
+
+    def digest(self, data: bytes) -> str:
+        return hmac.digest(self._digest_key, data, "sha256").hex()
+
+    def key(self, purpose: str) -> bytes:
+        """A key that every process shares, and that no rotation changes."""
+        return keys.derive(self._root, purpose)
+
+    async def rotate(self, *, revoke: bool = False) -> int:
+        """Seal with a new key, and return its generation. `revoke` voids all sealed so far."""
+        return await self.write(lambda tx: _rotate(tx, revoke=revoke))
+
+    def _rotated(self, event: Json) -> None:
+        schedule = msgspec.convert(event, Schedule, str_keys=True)
+        if schedule.generation > self._sealer.schedule.generation:
+            self._sealer.schedule = schedule
+
+    # Upkeep
+
+    async def sweep(self) -> None:
+        """Delete what has expired, and rotate a sealing key that is due."""
+
+        def work(tx: Tx) -> Schedule:
+            now = time.time()
+            tx.sql.execute("DELETE FROM records WHERE expires <= ?", now)
+            events.sweep(tx.sql, now)
+            if now - (tx.get(SCHEDULE, "") or Schedule()).since > SEALING_KEY_SECONDS:
+                _rotate(tx, revoke=False)
+            return tx.get(SCHEDULE, "") or Schedule()
+
+        # This also catches up with a rotation whose event was missed.
+        self._rotated(msgspec.to_builtins(await self.write(work), str_keys=True))
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            try:
+                await self.sweep()
+            except StoreUnavailable:
+                pass  # The listener has said so.
+            except LockgateError as error:
+                log.error("%s", error)
+
+
+@contextlib.contextmanager
+def _transaction(sql: Connection) -> Iterator[None]:
+    sql.begin()
+    try:
+        yield
+    except BaseException as error:
+        try:
+            sql.execute("ROLLBACK")
+        except Exception as failure:
+            # On a full disk or a lost link the first error is the one that tells why.
+            raise (error if isinstance(error, type(failure)) else failure) from None
+        raise
+    sql.execute("COMMIT")
+
+
+def _rotate(tx: Tx, *, revoke: bool) -> int:
+    schedule = (tx.get(SCHEDULE, "") or Schedule()).rotated(time.time(), revoke=revoke)
+    tx.put(SCHEDULE, "", schedule)
+    tx.publish(SCHEDULE.kind, msgspec.to_builtins(schedule, str_keys=True))
+    return schedule.generation
+
+
+def _at_rest(root: bytes) -> keys.Cipher:
+    return keys.Cipher(keys.derive(root, "at rest"))
+
+
+def _postgres(url: str) -> Database:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise ConfigError(
+            "store_url_invalid",
+            "`store` must start with postgresql://.",
+            remedy="Leave it out to use SQLite.",
+        )
+    try:
+        from lockgate.store.postgres import Postgres
+    except ImportError:
+        raise ConfigError(
+            "store_driver_missing",
+            "The PostgreSQL driver is not installed.",
+            remedy="Install Lockgate with its `postgres` extra.",
+        ) from None
+    return Postgres(url)
