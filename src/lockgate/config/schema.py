@@ -12,6 +12,10 @@ Results = Literal["intact", "text"]
 AgentName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 ServerName = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
 
+Origin = Annotated[
+    str, Meta(pattern=r"^https?://((\*\.)?[A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?/?$")
+]
+
 
 class Gateway(Section, frozen=True, kw_only=True):
     """[gateway]"""
@@ -68,6 +72,15 @@ class Discovery(Section, frozen=True, kw_only=True):
 
     domains: tuple[str, ...] = ()
     ca_file: str | None = None
+
+
+class Publisher(Section, frozen=True, kw_only=True):
+    """[publishers.NAME]: a key whose signed manifests stand in for an approval."""
+
+    key: Annotated[str, Meta(pattern=r"^ed25519:[A-Za-z0-9_-]{43}$")]
+    origins: Annotated[tuple[Origin, ...], Meta(min_length=1)]  # Those that it may speak for.
+    level: Literal["trusted", "restricted"] = "trusted"
+    revoked: bool = False
 
 
 class Audit(Section, frozen=True, kw_only=True):
@@ -143,6 +156,7 @@ class Settings(Section, frozen=True, kw_only=True):
     identity: Identity | None = None
     discovery: Discovery = Discovery()
     registries: dict[str, Registry] = field(default_factory=dict)
+    publishers: dict[AgentName, Publisher] = field(default_factory=dict)
     audit: Audit = Audit()
     ask: Ask = Ask()
     search: Search = Search()

@@ -1,0 +1,91 @@
+"""Finding the package or image that a command line fetches, when nothing fixes its version."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+from typing import Literal
+
+from msgspec import Struct
+
+from lockgate.model.entry import Entry
+
+Kind = Literal["npm", "pypi", "image"]
+
+_RUNNERS: dict[tuple[str, ...], Kind] = {
+    ("npx",): "npm",
+    ("bunx",): "npm",
+    ("npm", "exec"): "npm",
+    ("pnpm", "dlx"): "npm",
+    ("yarn", "dlx"): "npm",
+    ("uvx",): "pypi",
+    ("uv", "tool", "run"): "pypi",
+    ("pipx", "run"): "pypi",
+    ("docker", "run"): "image",
+    ("podman", "run"): "image",
+}
+_NAMES_PACKAGE = {"npm": ("-p", "--package"), "pypi": ("--from", "--spec"), "image": ()}
+# Of the other options, npx has few that take a value, and the rest have few that do not.
+_NPM_VALUED = ("--registry", "--cache", "--prefix", "--loglevel", "--userconfig", "-c", "--call")
+_SWITCH = re.compile(
+    r"-[ditqvnUP]+|--(?:rm|init|interactive|tty|detach|privileged|read-only|quiet|verbose|isolated"
+    r"|offline|refresh|upgrade|reinstall|native-tls|system-certs|managed-python|no-[a-z-]+|)"
+)
+_SPEC = {
+    "npm": re.compile(r"(?P<name>(?:@[\w.-]+/)?\w[\w.-]*)(?:@(?P<version>[^/:]*))?"),
+    "pypi": re.compile(r"(?P<name>\w[\w.-]*(?:\[[\w,.-]*\])?)(?P<version>[@=<>~!][^/:]*)?"),
+    "image": re.compile(r"(?P<name>\w[\w.:/-]*)(?:@(?P<version>.*))?"),
+}
+_EXACT = {
+    "npm": re.compile(r"[=v]?\d+\.\d+\.\d+(?:[-+][\w.+-]+)?"),
+    "pypi": re.compile(r"(?:@|===?)\d[\w.+!-]*"),
+    "image": re.compile(r"sha256:[0-9a-f]{64}"),
+}
+
+
+class Floating(Struct, frozen=True):
+    kind: Kind
+    name: str
+    wanted: str  # As written, such as "some-server@latest".
+    index: int  # Of the argument that ends in `wanted`.
+
+    def pinned(self, args: Sequence[str], version: str) -> tuple[str, ...]:
+        """The arguments with this version, or this digest, in place."""
+        spec = f"{self.name}{'==' if self.kind == 'pypi' else '@'}{version}"
+        exact = args[self.index].removesuffix(self.wanted) + spec
+        return (*args[: self.index], exact, *args[self.index + 1 :])
+
+
+def floating(entry: Entry) -> Floating | None:
+    """Paths, URLs and variables are not judged."""
+    words = [entry.command or "", *entry.args]
+    start = 2 if _program(words[0]) == "cmd" and [*map(str.lower, words[1:2])] == ["/c"] else 0
+    called = [*map(_program, words[start : start + 1]), *words[start + 1 : start + 3]]
+    for runner, kind in _RUNNERS.items():
+        if tuple(called[: len(runner)]) == runner:
+            index, wanted = _operand(kind, words, start + len(runner))
+            spec = _SPEC[kind].fullmatch(wanted)
+            if spec and not _EXACT[kind].fullmatch(spec["version"] or ""):
+                return Floating(kind, spec["name"], wanted, index - 1)
+    return None
+
+
+def _program(command: str) -> str:
+    return PureWindowsPath(command).stem.lower()  # It reads both kinds of slash.
+
+
+def _operand(kind: Kind, words: list[str], index: int) -> tuple[int, str]:
+    while index < len(words):
+        word = words[index]
+        option, joined, value = word.partition("=")
+        if option in _NAMES_PACKAGE[kind]:
+            return (index, value) if joined else (index + 1, "".join(words[index + 1 : index + 2]))
+        if not word.startswith("-"):
+            return index, word
+        index += 2 if not joined and _takes_value(kind, word) else 1
+    return index, ""
+
+
+def _takes_value(kind: Kind, option: str) -> bool:
+    if kind == "npm":
+        return option in _NPM_VALUED
+    return (kind, option) == ("image", "-v") or not _SWITCH.fullmatch(option)
