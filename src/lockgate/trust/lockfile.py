@@ -1,0 +1,191 @@
+"""lockgate.lock: pins in a form that a team can review and share.
+
+1. The same pins give the same bytes: keys are sorted, and there are no times or user names.
+2. What a reviewer reads is what is enforced. Digests are computed from the definitions and not
+   stored, no key may appear twice, and invisible characters are written as escapes.
+3. It holds no secret and no folder of this computer, yet a change to either is still a change.
+"""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from itertools import pairwise
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from lockgate.config.variables import looks_secret, variables
+from lockgate.model.entry import Entry
+from lockgate.model.pin import INSTRUCTIONS, Approved, Level, Pin
+from lockgate.protocol import wire
+from lockgate.protocol.errors import ConfigError, RpcError
+from lockgate.protocol.text import is_hidden
+from lockgate.protocol.wire import Json
+from lockgate.trust import definitions
+
+VERSION = 1
+
+_OWN_DEPTH = 5  # Levels of the file above a definition.
+_FLAG = re.compile(r"--?[\w-]+")
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^/@\s]+)(?=@)")
+# NAME=value in a flag, a query or a connection string, or "Name: value" as a header is written.
+_ASSIGNMENT = re.compile(
+    r"(?<![\w.-])([\w.-]+)(=|: ?(?!//))((?:Bearer |Basic )?[^\s&;?=]+=*(?![^\s&;?])|)"
+)
+_NOT_ASCII = re.compile(r"[^\n -~]")
+
+
+class _Strict(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class LockedDefinition(_Strict, frozen=True, kw_only=True):
+    definition: Json
+    level: Level = "trusted"
+    reviewed: bool = True
+    scopes: tuple[str, ...] = ()
+
+
+class Locked(_Strict, frozen=True, kw_only=True):
+    """One server's pin, less what is this computer's alone."""
+
+    level: Level
+    entry: Json
+    origin: str | None = None
+    tls: tuple[str, ...] = ()
+    publisher: str | None = None  # The id of the key that signed it.
+    definitions: dict[str, LockedDefinition] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, pin: Pin, entry: Json) -> "Locked":
+        return cls(
+            level=pin.level,
+            entry=entry,
+            origin=pin.origin,
+            tls=tuple(sorted(pin.tls)),
+            publisher=pin.signature.key_id if pin.signature else None,
+            definitions={
+                key: LockedDefinition(
+                    definition=one.definition,
+                    level=one.level,
+                    reviewed=one.reviewed,
+                    scopes=one.scopes,
+                )
+                for key, one in pin.definitions.items()
+            },
+        )
+
+    def approved(self) -> dict[str, Approved]:
+        return {
+            key: Approved(
+                one.definition,
+                definitions.digest(one.definition),
+                one.level,
+                one.reviewed,
+                one.scopes,
+            )
+            for key, one in self.definitions.items()
+        }
+
+
+class _Document(_Strict, frozen=True, kw_only=True):
+    lockfile_version: int
+    servers: dict[str, Locked]
+
+
+def dumps(servers: Mapping[str, Locked]) -> str:
+    document = msgspec.to_builtins(_Document(lockfile_version=VERSION, servers=dict(servers)))
+    text = json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False)
+    return (
+        _NOT_ASCII.sub(lambda m: json.dumps(m[0])[1:-1] if is_hidden(m[0]) else m[0], text) + "\n"
+    )
+
+
+def loads(text: str, source: str, max_depth: int) -> dict[str, Locked]:
+    if conflict := re.search(r"^<{7} ", text, re.MULTILINE):
+        line = text.count("\n", 0, conflict.start()) + 1
+        raise _invalid(source, f"line {line} begins an unresolved merge conflict")
+    try:
+        document = wire.loads(text.encode(), max_depth + _OWN_DEPTH)
+        json.loads(text, object_pairs_hook=_refuse_twins)
+        version = document.get("lockfile_version") if type(document) is dict else None
+        if type(version) is int and version != VERSION:
+            problem = f"{source} has version {version}, and this Lockgate reads version {VERSION}"
+            raise ConfigError("lock_unsupported", problem, remedy="Upgrade Lockgate.")
+        servers = msgspec.convert(document, _Document).servers
+    except (RpcError, ValueError) as error:
+        raise _invalid(source, str(error)) from None
+    for name, locked in servers.items():
+        for key, one in locked.definitions.items():
+            if not _is_key_of(key, one.definition):
+                raise _invalid(source, f"{name}'s {key} holds the definition of something else")
+    return servers
+
+
+def portable(entry: Entry, project: str, home: str) -> Json:
+    """An entry's templates as the lockfile holds them.
+
+    A secret that the entry spells out becomes a fingerprint. Hiding it outright would let the
+    word after a flag such as --no-auth, which may be the package to run, change unnoticed.
+    """
+    fields: Json = msgspec.json.decode(msgspec.json.encode(entry))
+    fields.pop("enabled", None)
+    folders = sorted([(project, "<project>"), (home, "${HOME}")], key=lambda pair: -len(pair[0]))
+    fields = _scrubbed(fields, folders)
+    for table in ("env", "headers", "oauth"):
+        for name, value in fields.get(table, {}).items():
+            if looks_secret(name) and type(value) is str:
+                fields[table][name] = _fingerprint(value)
+    for index, (flag, value) in enumerate(pairwise(tuple(fields.get("args", ()))), 1):
+        if _FLAG.fullmatch(flag) and looks_secret(flag) and not value.startswith("-"):
+            fields["args"][index] = _fingerprint(value)
+    return fields
+
+
+def _scrubbed(value: Any, folders: list[tuple[str, str]]) -> Any:
+    if type(value) is dict:
+        return {name: _scrubbed(child, folders) for name, child in value.items()}
+    if type(value) is list:
+        return [_scrubbed(child, folders) for child in value]
+    if type(value) is not str:
+        return value
+    value = _URL_PASSWORD.sub(lambda match: match[1] + _fingerprint(match[2]), value)
+    value = _ASSIGNMENT.sub(_assignment, value)
+    for folder, name in folders:
+        if PurePath(folder).name:  # Not the root, which begins every path.
+            value = re.sub(rf"(?<![^\s=:]){re.escape(folder)}(?![^/\\:\s])", name, value)
+    return value
+
+
+def _assignment(match: re.Match[str]) -> str:
+    name, sign, value = match.groups()
+    return name + sign + _fingerprint(value) if looks_secret(name) else match[0]
+
+
+def _fingerprint(secret: str) -> str:
+    if variables(secret) or not secret:
+        return secret
+    slow = hashlib.pbkdf2_hmac("sha256", secret.encode(), b"lockgate.lock", 100_000, dklen=16)
+    return f"<secret-{slow.hex()}>"
+
+
+def _is_key_of(key: str, definition: Json) -> bool:
+    kind, name = definitions.split(key)
+    if kind in definitions.KINDS:
+        return definition.get(definitions.KINDS[kind][1]) == name
+    return key == INSTRUCTIONS and type(definition.get("instructions")) is str
+
+
+def _refuse_twins(pairs: list[tuple[str, Any]]) -> None:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {name!r} appears twice in one object")
+
+
+def _invalid(source: str, problem: str) -> ConfigError:
+    remedy = "Restore it, or delete it and run `lockgate lock`."
+    return ConfigError("lock_invalid", f"{source}: {problem}", remedy=remedy)
