@@ -1,0 +1,81 @@
+"""Scopes per tool, refused with the HTTP challenge that makes a client ask its user for more."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.routes import build_resource_metadata_url
+from pydantic import AnyHttpUrl
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lockgate.config.limits import Limits
+
+_MAX_BYTES = Limits().request_bytes
+
+
+def require_scopes(
+    app: Starlette, tools: Mapping[str, Sequence[str]], *, resource: str | None = None
+) -> None:
+    """Make `app` answer 403 `insufficient_scope` when a caller lacks a scope that its tool needs.
+
+    `app` is the SDK's `streamable_http_app()`, and `resource` its `resource_server_url`.
+    """
+    if any(isinstance(scopes, str) for scopes in tools.values()):
+        raise TypeError("A tool's scopes are a list of strings")
+    if app.middleware_stack is not None:
+        raise RuntimeError("Call require_scopes before the application starts")
+    metadata = str(build_resource_metadata_url(AnyHttpUrl(resource))) if resource else None
+    # Innermost, where the caller is already known.
+    app.user_middleware.append(Middleware(_ScopeGuard, dict(tools), metadata))
+
+
+class _ScopeGuard:
+    def __init__(
+        self, app: ASGIApp, tools: Mapping[str, Sequence[str]], metadata: str | None
+    ) -> None:
+        self._app = app
+        self._tools = tools
+        self._metadata = metadata
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        # The body decides: a client of the handshake era sends no Mcp-Name header.
+        body = bytearray()
+        async for chunk in Request(scope, receive).stream():
+            body += chunk
+            if len(body) > _MAX_BYTES:
+                return await Response(status_code=413)(scope, receive, send)
+        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await (self._refusal(scope.get("user"), body) or self._app)(scope, replay, send)
+
+    def _refusal(self, user: Any, body: bytearray) -> Response | None:
+        try:
+            message = json.loads(body)
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            return None  # A form for another route, or something that the SDK will refuse.
+        except (ValueError, RecursionError):
+            return Response(status_code=400)  # JSON that another parser might read.
+        match message:
+            case {"method": "tools/call", "params": {"name": str(name)}}:
+                needed = self._tools.get(name, ())
+            case _:
+                return None
+        known = isinstance(user, AuthenticatedUser)
+        if set(needed) <= set(user.scopes if known else ()):
+            return None
+        error = "insufficient_scope" if known else "invalid_token"
+        challenge = f'Bearer error="{error}", scope="{" ".join(needed)}"'
+        if self._metadata:
+            challenge += f', resource_metadata="{self._metadata}"'
+        problem = {"error": error, "error_description": f"{name} needs {' '.join(needed)}"}
+        return JSONResponse(problem, 403 if known else 401, {"WWW-Authenticate": challenge})
