@@ -1,0 +1,1 @@
+"""Two MCP servers over one orders database: `support` reads, and `cancel` writes."""
