@@ -17,6 +17,8 @@ class Limits(Section, frozen=True, kw_only=True):
     first_start_seconds: Seconds = 120
     probe_seconds: Seconds = 3
     stop_seconds: Seconds = 2  # Between closing a child's stdin, TERM and KILL.
+    retry_seconds: Seconds = 30  # Before a failed server is tried again in the background.
+    listing_wait_seconds: Seconds = 2  # For a slow server's resources, before others' are served.
     breaker_failures: Count = 3
     breaker_seconds: Seconds = 300
     connections: Count = 500  # Per-user sessions and processes, over all servers.
@@ -27,10 +29,15 @@ class Limits(Section, frozen=True, kw_only=True):
     call_seconds: Seconds = 120
     call_idle_seconds: Seconds = 120  # Without progress.
     input_rounds: Count = 10
+    ask_steps: Count = 25  # Requests to the model, for one question.
     answer_seconds: Seconds = 600  # A sign-in, a consent or a parked call.
     parked_calls: Count = 100  # Per connection.
     remember_seconds: Seconds = 30 * DAY
     run_idle_seconds: Seconds = 1800
+    named_run_seconds: Seconds = 7 * DAY  # How long a run with a name keeps its flow labels.
+    waiting_approvals: Count = 100  # Per caller.
+    resource_links: Count = 100_000  # Remembered in memory, over all callers.
+    relay_seconds: Seconds = 5  # For another replica to take up a call that it holds.
     task_seconds: Seconds = 7 * DAY
     calls_in_flight: Count = 2048
     server_calls_in_flight: Count = 256
@@ -56,6 +63,10 @@ class Limits(Section, frozen=True, kw_only=True):
     manifest_bytes: Count = MIB
     manifest_cache_seconds: Seconds = 300
     manifest_cache_max_seconds: Seconds = 3600
+    manifest_fetches: Count = 32  # At once, for one site.
+    catalog_entries: Count = 1000
+    catalog_depth: Count = 4
+    registry_pages: Count = 100  # For one search.
     metadata_cache_seconds: Seconds = DAY
     refresh_early_seconds: Seconds = 60
 
