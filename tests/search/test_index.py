@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+
+from lockgate.host.search_index import Index, Searchable
+from lockgate.protocol.errors import ConfigError
+
+
+def tool(name, description="", instructions="", **fields):
+    return Searchable({"name": name, "description": description, **fields}, instructions)
+
+
+TOOLS = [
+    tool("crm_findContact", "Look someone up."),
+    tool("a_one", title="Invoice printer"),
+    tool("a_two", annotations={"title": "Payroll"}),
+    tool("a_three", "Deletes the résumés of a team"),
+    tool("a_four", inputSchema={"properties": {"zipCode": {"description": "A postal area"}}}),
+    tool("a_five", inputSchema={"properties": {"x": {"enum": ["rollback", 7]}, "y": True}}),
+    tool("a_six", instructions="This server is for astronomy."),
+    tool("github_fork", "Half an emoji \ud83d", annotations=None, inputSchema=None),
+]
+
+
+@pytest.mark.parametrize(
+    ("query", "position"),
+    [
+        ("contacts", 0),
+        ("invoices", 1),
+        ("PAYROLL", 2),
+        ("deleting a resume", 3),
+        ("zip", 4),
+        ("postal", 4),
+        ("rollback", 5),
+        ("astronomy", 6),
+        ("GitHub", 7),
+    ],
+)
+def test_every_part_of_a_definition_is_searched(query, position):
+    assert Index(TOOLS).search(query, 5) == [position]
+
+
+@pytest.mark.parametrize("query", ['name:"payroll', "-payroll AND (", "payroll\ud83d\0*"])
+def test_a_query_is_only_words(query):
+    assert Index(TOOLS).search(query, 5) == [2]
+
+
+@pytest.mark.parametrize("query", ["", "the", "zebra", "x" * 100_000])
+def test_nothing_matches(query):
+    assert Index(TOOLS).search(query, 5) == Index([]).search(query, 5) == []
+
+
+def test_a_name_outranks_a_mention_and_ties_keep_their_order():
+    tools = [tool(f"s{n}_list", "Lists what a merge left.") for n in range(100)]
+    assert Index([*tools, tool("s_merge", "Joins two branches.")]).search("merge", 3) == [100, 0, 1]
+
+
+def test_embeddings_find_what_shares_no_word():
+    from lockgate.host.search_vectors import Model, Vectors
+
+    model = Model("Xenova/all-MiniLM-L6-v2", Path.cwd())
+    tools = [*TOOLS, tool("maps_elevation", "Altitude of a location. " + "More. " * 1000)]
+    index = Index(tools)
+    assert index.search("height above sea level", 1) == []
+    index.vectors = Vectors(model, [model.embed(it.summary()) for it in tools])
+    assert index.search("height above sea level", 1) == [len(TOOLS)]
+    assert index.search("zip postal \ud83d", 1) == [4]
+
+
+def test_a_folder_without_a_model_is_named(tmp_path):
+    from lockgate.host.search_vectors import Model
+
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(ConfigError, match="empty did not load"):
+        Model("empty", tmp_path)
