@@ -18,6 +18,11 @@ class Credentials(Protocol):
         Returns if the request should be sent once more. Raises NeedsLogin or ServerError if not.
         """
 
+    async def refused(
+        self, status: int, www_authenticate: str, sent: Mapping[str, str]
+    ) -> ServerError:
+        """Hear that the second try was refused too, and give the error to raise."""
+
 
 class Fixed:
     """Headers that never change."""
@@ -30,6 +35,11 @@ class Fixed:
 
     async def challenged(self, status: int, www_authenticate: str, sent: Mapping[str, str]) -> None:
         raise rejected(status)
+
+    async def refused(
+        self, status: int, www_authenticate: str, sent: Mapping[str, str]
+    ) -> ServerError:
+        return rejected(status)
 
 
 def rejected(status: int) -> ServerError:

@@ -40,7 +40,7 @@ class OAuth(Section, frozen=True, kw_only=True):
     issuer: str | None = None
     private_key: str | None = None  # PEM, for private-key JWT; usually "${file:...}".
     signing_algorithm: str | None = None
-    client_metadata_url: str | None = None
+    client_metadata_url: str | Literal[False] | None = None  # False: not even the gateway's.
     scopes: tuple[str, ...] = ()
     resource: str | Literal[False] | None = None  # An override, or false to leave it out.
     authorize_params: dict[str, str] = field(default_factory=dict)

@@ -143,6 +143,11 @@ class Client:
             problem = f"No whole answer came within {seconds:g} s"
             raise ServerError("timeout", problem, endpoint=str(urls.parse(url))) from None
 
+    async def check(self, url: str) -> None:
+        """Guard a URL that someone else, such as a browser, will ask for."""
+        to = urls.check_url(url, self._net.rules, allow_http=self._allow_http)
+        await self._allowed(to, proxied=True)
+
     def close(self) -> None:
         """Hang up every socket, busy ones too."""
         self._pool.close()

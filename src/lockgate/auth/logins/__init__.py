@@ -1,0 +1,224 @@
+"""Signing in to servers.
+
+- A token belongs to one server and one owner: "" for shared credentials, else a user.
+- A sign-in is `begin`, a person in a browser, then `finish`. All that lies between them is in the
+  store, so any process can finish it, but only for the browser that began it.
+- The protocol is the SDK's, behind `sdk.Adapter`. Importing that takes seconds, so it is put off
+  until a token must be got or renewed.
+"""
+
+import asyncio
+import importlib
+import json
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+from urllib.parse import parse_qs
+
+import msgspec
+from msgspec import Struct
+
+from lockgate.auth.credentials import Credentials
+from lockgate.auth.logins import errors, records
+from lockgate.auth.logins.bearer import Bearer, uses_tokens
+from lockgate.auth.logins.keeper import Keeper
+from lockgate.auth.logins.records import ATTEMPTS, LOGINS, TOKENS, WANTED, Attempt, slot_of
+from lockgate.config.limits import Limits
+from lockgate.model.record import Record
+from lockgate.model.server import Declared, Target
+from lockgate.net import Net
+from lockgate.protocol.errors import ConfigError, LockgateError
+from lockgate.store import Store, Tx
+
+if TYPE_CHECKING:
+    from lockgate.auth.logins.sdk import Adapter
+
+__all__ = ["LOGINS", "Logins", "Ticket", "owner_of", "uses_tokens"]
+
+_TICKET = b"sign-in link 1"
+
+
+class Audit(Protocol):
+    async def commit(self, record: Record) -> None: ...
+
+
+class Ticket(Struct, frozen=True):
+    """What a sign-in link says. It is no credential: whoever opens it must prove to be `user`."""
+
+    server: str  # Declared.key
+    owner: str
+    user: str
+    expires: float
+
+
+def owner_of(target: Target, user: str) -> str:
+    return user if target.entry.per_user else ""
+
+
+def _configured_scopes(target: Target) -> tuple[str, ...]:
+    rules = [rule for rule in target.entry.tools.values() if rule.enabled and rule.policy != "deny"]
+    return tuple(scope for rule in rules for scope in rule.server_scopes)
+
+
+class Logins:
+    def __init__(self, store: Store, net: Net, audit: Audit, limits: Limits) -> None:
+        self.store = store
+        self.limits = limits
+        # The host replaces these three.
+        self.on_secrets: Callable[[], None] = lambda: None
+        self.scopes_of: Callable[[Target], tuple[str, ...]] = _configured_scopes
+        self.pins_of: Callable[[Target], tuple[str, ...]] = lambda _: ()
+        self._net = net
+        self._audit = audit
+        self._keeper = Keeper(store, lambda: self.on_secrets())
+
+    @property
+    def secrets(self) -> set[str]:
+        """The tokens in use, for masking. `on_secrets` is called when they change."""
+        return self._keeper.secrets
+
+    def credentials(
+        self,
+        target: Callable[[], Target],
+        owner: str,
+        scopes: Callable[[], tuple[str, ...]] = tuple,
+    ) -> Credentials:
+        """`target` is asked on every request, so a replaced header needs no new connection."""
+        return Bearer(
+            target,
+            owner,
+            self.store,
+            self._keeper,
+            lambda current: self._adapter(current, owner, scopes()),
+            self.limits.refresh_early_seconds,
+        )
+
+    async def signed_in(self, target: Target, owner: str) -> bool:
+        """Whether there are tokens that work or can be renewed, as far as the store knows."""
+        stored = records.Stored.read(await self.store.get(TOKENS, slot_of(target, owner)))
+        refused = stored.failure and stored.failure.kind == "authorization_required"
+        tokens = None if refused else stored.tokens
+        return bool(tokens and (tokens.refresh_token or time.time() < tokens.expiry))
+
+    async def issuer(self, target: Target) -> str:
+        """The provider that the server names."""
+        return await (await self._adapter(target, "")).issuer()
+
+    async def link(self, target: Target, owner: str, user: str, public_url: str) -> str:
+        """Where `user`, and nobody else, can sign in."""
+        expires = time.time() + self.limits.answer_seconds
+        ticket = json.dumps([target.declared.key, owner, user, expires]).encode()
+        return f"{public_url.rstrip('/')}/oauth/start/{self.store.seal(ticket, _TICKET)}"
+
+    def ticket(self, sealed: str) -> Ticket | None:
+        """What the last part of a link says, unless it is forged or has expired."""
+        data = self.store.unseal(sealed, _TICKET)
+        ticket = Ticket(*json.loads(data)) if data else None
+        return ticket if ticket and time.time() < ticket.expires else None
+
+    async def begin(
+        self,
+        target: Target,
+        owner: str,
+        *,
+        user: str,
+        browser: str,
+        redirect_uri: str,
+        client_metadata_url: str | None = None,
+    ) -> str:
+        """The provider's URL, for the browser that holds the secret `browser`."""
+        if not uses_tokens(target) or target.entry.auth == "client_credentials":
+            problem = f"{target.declared.name} is not a server that a person signs in to"
+            remedy = 'That takes a `url`, and `auth = "oauth"` or no Authorization header.'
+            raise ConfigError("login_not_needed", problem, stage="login", remedy=remedy)
+        slot = slot_of(target, owner)
+        wanted = await self.store.get(WANTED, slot) or records.Wanted()
+        adapter = await self._adapter(target, owner, client_metadata_url=client_metadata_url)
+        url, state = await adapter.begin(redirect_uri, browser, wanted)
+        attempt = Attempt(target.declared.key, slot, owner, user, client_metadata_url)
+        expires = time.time() + self.limits.answer_seconds
+        await self.store.put(ATTEMPTS, records.digest(state), attempt, expires=expires)
+        return url
+
+    async def attempt(self, callback_url: str) -> Attempt | None:
+        """The sign-in that a callback belongs to, unless it is unknown or has expired."""
+        state = parse_qs(callback_url.partition("?")[2].partition("#")[0]).get("state", [""])[0]
+        return await self.store.get(ATTEMPTS, records.digest(state))
+
+    async def finish(self, target: Target, callback_url: str, *, browser: str) -> None:
+        attempt = await self.attempt(callback_url)
+        if not attempt or attempt.slot != slot_of(target, attempt.owner):
+            raise errors.failure(target, "login_expired", "This sign-in is unknown or has expired")
+        owner, document = attempt.owner, attempt.client_metadata_url
+        adapter = await self._adapter(target, owner, client_metadata_url=document)
+        try:
+            first = await adapter.finish(callback_url, browser)
+        except LockgateError as error:
+            await self._record(target.declared, owner, attempt.user, "failed", error.code)
+            raise
+        if first:
+            await self.store.delete(WANTED, attempt.slot)
+            await self._keeper.reload(attempt.slot)
+            await self._announce(target.declared, owner, attempt.user, "signed_in")
+
+    async def logout(self, target: Target, owner: str, *, user: str) -> bool | None:
+        """Forget the tokens and the registration. Returns whether the provider revoked the tokens
+        too, or None if there were none."""
+        revoked = None
+        if await self._keeper.reload(slot_of(target, owner)):
+            revoked = await (await self._adapter(target, owner)).revoke()
+        await self.forget(target.declared, owner)
+        if revoked is not None:
+            await self._announce(target.declared, owner, user, "signed_out")
+        return revoked
+
+    async def forget(self, declared: Declared, owner: str | None = None) -> None:
+        """Delete what is stored for one owner, or for all, and tell no provider."""
+
+        def delete(tx: Tx) -> None:
+            for table in records.BY_SLOT:
+                for key in tx.items(table, records.slots_of(declared, owner)):
+                    tx.delete(table, key)
+
+        await self.store.write(delete)
+
+    async def close(self) -> None:
+        await self._keeper.close()
+
+    async def _adapter(
+        self,
+        target: Target,
+        owner: str,
+        scopes: tuple[str, ...] = (),
+        client_metadata_url: str | None = None,
+    ) -> "Adapter":
+        # In a thread, so that other servers' calls go on meanwhile.
+        await asyncio.to_thread(importlib.import_module, "lockgate.auth.logins.sdk")
+        from lockgate.auth.logins.sdk import Adapter, Web
+
+        if target.oauth.client_metadata_url is None:
+            oauth = msgspec.structs.replace(target.oauth, client_metadata_url=client_metadata_url)
+            target = msgspec.structs.replace(target, oauth=oauth)
+        web = Web(self._net, target, self.pins_of(target))
+        return Adapter(
+            target, slot_of(target, owner), (*scopes, *self.scopes_of(target)), self.store, web
+        )
+
+    async def _announce(self, declared: Declared, owner: str, user: str, outcome: str) -> None:
+        await self.store.publish(LOGINS, {"server": declared.key, "owner": owner})
+        await self._record(declared, owner, user, outcome)
+
+    async def _record(
+        self, declared: Declared, owner: str, user: str, outcome: str, code: str | None = None
+    ) -> None:
+        await self._audit.commit(
+            Record(
+                time=time.time(),
+                kind="login",
+                caller=user,
+                server=declared.name,
+                outcome=outcome,
+                code=code,
+                detail={"shared": not owner},
+            )
+        )

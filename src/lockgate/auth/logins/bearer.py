@@ -1,0 +1,137 @@
+"""The credentials of a remote server: its entry's headers, and a token where it wants one."""
+
+import functools
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING
+
+from lockgate.auth.credentials import rejected
+from lockgate.auth.logins import errors
+from lockgate.auth.logins.keeper import Keeper
+from lockgate.auth.logins.records import WANTED, Tokens, Wanted, slot_of
+from lockgate.config.variables import looks_secret
+from lockgate.model.server import Target
+from lockgate.protocol.errors import ServerError
+from lockgate.store import Store, Tx
+
+if TYPE_CHECKING:
+    from lockgate.auth.logins.sdk import Adapter
+
+_CHALLENGE_CHARACTERS = 8192
+_MAX_SCOPES = 200
+
+
+def uses_tokens(target: Target) -> bool:
+    """An entry that names no `auth` uses OAuth, unless it has an Authorization header."""
+    if target.entry.auth:
+        return target.entry.auth != "none"
+    return bool(target.url) and "authorization" not in map(str.lower, target.headers)
+
+
+class Bearer:
+    def __init__(
+        self,
+        target: Callable[[], Target],
+        owner: str,
+        store: Store,
+        keeper: Keeper,
+        adapter: Callable[[Target], Awaitable["Adapter"]],
+        early_seconds: float,
+    ) -> None:
+        self._current = target
+        self._owner = owner
+        self._store = store
+        self._keeper = keeper
+        self._adapter = adapter
+        self._early_seconds = early_seconds
+        self._known: tuple[Target, str] | None = None
+
+    async def headers(self) -> Mapping[str, str]:
+        target, slot = self._target()
+        if not slot:
+            return target.headers
+        tokens = await self._keeper.get(slot)
+        machine = target.entry.auth == "client_credentials"
+        if not tokens and not target.entry.auth:
+            return target.headers  # It may not want any.
+        if not tokens or time.time() >= tokens.expiry:
+            if not (machine or (tokens and tokens.refresh_token)):
+                raise errors.needs_login(target, "The sign-in has expired" if tokens else None)
+            tokens = await self._keeper.renew(slot, functools.partial(self._renew, target, tokens))
+            if not tokens:
+                raise errors.needs_login(target)
+        elif time.time() >= tokens.renew_at(self._early_seconds) and (
+            machine or tokens.refresh_token
+        ):
+            self._keeper.renew_early(slot, functools.partial(self._renew, target, tokens))
+        return {**target.headers, "Authorization": f"Bearer {tokens.access_token}"}
+
+    async def challenged(self, status: int, www_authenticate: str, sent: Mapping[str, str]) -> None:
+        target, slot = self._target()
+        if any(sent.get(name) != value for name, value in target.headers.items() if not slot):
+            return  # A header was replaced while the request was on its way.
+        tokens = await self._keeper.reload(slot) if slot else None
+        if tokens and sent.get("Authorization") != f"Bearer {tokens.access_token}":
+            return
+        machine = target.entry.auth == "client_credentials"
+        if status == 401:
+            renewable = machine or (tokens and tokens.refresh_token)
+        else:
+            renewable = machine and "insufficient_scope" in www_authenticate
+        if not renewable:
+            raise await self._refusal(status, www_authenticate, tokens)
+        header = www_authenticate[:_CHALLENGE_CHARACTERS]
+        await self._keeper.renew(
+            slot, functools.partial(self._renew, target, tokens, status, header)
+        )
+
+    async def refused(
+        self, status: int, www_authenticate: str, sent: Mapping[str, str]
+    ) -> ServerError:
+        _, slot = self._target()
+        tokens = await self._keeper.get(slot) if slot else None
+        return await self._refusal(status, www_authenticate, tokens)
+
+    def _target(self) -> tuple[Target, str]:
+        """The target as it is now, and its slot if it uses tokens."""
+        target = self._current()
+        if not self._known or self._known[0] is not target:
+            self._known = target, slot_of(target, self._owner) if uses_tokens(target) else ""
+        return self._known
+
+    async def _renew(
+        self, target: Target, spent: Tokens | None, status: int = 401, challenge: str = ""
+    ) -> None:
+        adapter = await self._adapter(target)
+        await adapter.renew(spent and spent.access_token, status, challenge)
+
+    async def _refusal(self, status: int, challenge: str, tokens: Tokens | None) -> ServerError:
+        """The error for a refusal that no renewal will mend."""
+        target, slot = self._target()
+        challenge = challenge[:_CHALLENGE_CHARACTERS]
+        if not slot or (status == 403 and "insufficient_scope" not in challenge):
+            return rejected(status)
+        machine = target.entry.auth == "client_credentials"
+        if status == 403:
+            missing = (await self._adapter(target)).scopes_in(challenge)
+            # Asking again for what was asked for and not granted would be a loop.
+            if machine or (tokens and set(missing) <= set(tokens.requested_scopes)):
+                return errors.scope_not_granted(target, missing)
+            await self._remember(slot, challenge, missing)
+            return errors.needs_login(target, f"More access is needed ({' '.join(missing)[:200]})")
+        keyed = not target.entry.auth and any(map(looks_secret, target.headers))
+        if keyed and not tokens and "resource_metadata" not in challenge:
+            return rejected(status)  # It takes a key, and that key is wrong.
+        await self._remember(slot, challenge, ())
+        return errors.token_rejected(target) if tokens else errors.needs_login(target)
+
+    async def _remember(self, slot: str, challenge: str, scopes: tuple[str, ...]) -> None:
+        def merged(old: Wanted | None) -> Wanted:
+            union = dict.fromkeys((*(old.scopes if old else ()), *scopes))
+            return Wanted(challenge, tuple(union)[-_MAX_SCOPES:])
+
+        def save(tx: Tx) -> None:
+            tx.put(WANTED, slot, merged(tx.get(WANTED, slot)))
+
+        if (old := await self._store.get(WANTED, slot)) != merged(old):
+            await self._store.write(save)
