@@ -74,6 +74,7 @@ class Limits(Section, frozen=True, kw_only=True):
     sessions: Count = 10_000
     session_idle_seconds: Seconds = 3600
     session_bytes: Count = 64 * 1024  # A legacy client's capabilities and subscriptions.
+    header_bytes: Count = 64 * 1024
     streams: Count = 10_000
     stall_seconds: Seconds = 60  # For a request to arrive, and for a client to read on.
     keep_alive_seconds: Seconds = 15
