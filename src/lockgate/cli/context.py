@@ -1,10 +1,11 @@
 """What every command starts from: the global options, the config, the host and an event loop."""
 
 import asyncio
+import contextlib
 import logging
+import signal
 import sys
-from collections.abc import Coroutine
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Coroutine, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
@@ -13,10 +14,12 @@ import typer
 
 from lockgate.cli import output
 from lockgate.protocol import wire
+from lockgate.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from lockgate.config.files import Config
     from lockgate.host.core import Core
+    from lockgate.model.caller import Caller
 
 T = TypeVar("T")
 
@@ -46,12 +49,47 @@ def load_config() -> "Config":
 
 def open_core(
     *, locked: bool = False, serving: bool = False
-) -> AbstractAsyncContextManager["Core"]:
+) -> contextlib.AbstractAsyncContextManager["Core"]:
     from lockgate.host.core import Core
 
-    options = OPTIONS.get()
-    traced = trace if options.trace else None
-    return Core.open(options.config, locked=locked, serving=serving, trace=traced)
+    return Core.open(OPTIONS.get().config, locked=locked, serving=serving, trace=tracer())
+
+
+def caller_of(core: "Core", agent: str | None) -> "Caller":
+    """The machine's own user, as one of the config's agents or with every server."""
+    from lockgate.model.caller import Caller
+
+    if agent is not None and agent not in core.agents:
+        remedy = f"The agents are: {', '.join(core.agents) or 'none'}."
+        raise ConfigError("agent_unknown", f"There is no agent named {agent}", remedy=remedy)
+    return Caller(agent=agent)
+
+
+@contextlib.contextmanager
+def stop_signal() -> Iterator[asyncio.Event]:
+    """Set by the first SIGTERM or Ctrl-C. Another cancels the task that holds the block."""
+    stop, loop, task = asyncio.Event(), asyncio.get_running_loop(), asyncio.current_task()
+
+    def heard() -> None:
+        if stop.is_set() and task:
+            task.cancel()
+        stop.set()
+
+    def handler(*_: object) -> None:
+        loop.call_soon_threadsafe(heard)
+
+    before = {it: signal.signal(it, handler) for it in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    except asyncio.CancelledError:
+        raise typer.Exit(130) from None
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def tracer() -> Callable[[str, wire.Json], None] | None:
+    return trace if OPTIONS.get().trace else None
 
 
 def trace(direction: str, message: wire.Json) -> None:

@@ -1,0 +1,87 @@
+"""Putting a consent form, or a server's elicitation, to the person at the terminal."""
+
+import math
+from typing import Any
+
+from lockgate.cli import output, prompts
+from lockgate.policy import forms, schemas
+from lockgate.protocol.text import one_line
+from lockgate.protocol.wire import Json
+
+_OTHERWISE = "Run this on a terminal."
+_BOOLEANS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
+
+
+async def elicit(params: Json, server: str | None) -> Json:
+    """The person's answer. `server` is None when the question is Lockgate's own."""
+    if server is not None:
+        output.note(f"{one_line(server)} asks:", "bold")
+    output.note(str(params.get("message", "")))
+    if params.get("mode") == "url":
+        output.note(f"  {one_line(str(params.get('url')))}", "cyan")
+        question = "Open that address in a browser if you trust it. Done?"
+    else:
+        question = "Run it?" if server is None else "Answer?"
+    if not await prompts.confirm(question, otherwise=_OTHERWISE):
+        return {"action": "decline"}
+    if params.get("mode") == "url":
+        return {"action": "accept"}
+    schema = _object(params.get("requestedSchema"))
+    required = schema["required"] if type(schema.get("required")) is list else []
+    content = {}
+    for name, field in _object(schema.get("properties")).items():
+        if (value := await _fill(name, _object(field), name in required)) is not None:
+            content[name] = value
+    return forms.with_defaults(params, {"action": "accept", "content": content})
+
+
+async def _fill(name: str, field: Json, required: bool) -> Any:
+    """One field's value, or None if it is left to its default."""
+    if description := field.get("description"):
+        output.note(str(description), "dim")
+    label = str(field.get("title") or name)
+    if hint := _hint(field):
+        label += f" ({hint})"
+    if (default := field.get("default")) is not None:
+        label += f" [{('yes' if default else 'no') if type(default) is bool else default}]"
+    check = schemas.checker(field)
+    while True:
+        typed = (await prompts.ask(f"{label}:", otherwise=_OTHERWISE)).strip()
+        if not typed and (default is not None or not required):
+            return None
+        value = _parse(typed, field.get("type"))
+        if (fault := check(value) if typed else "This needs an answer") is None:
+            return value
+        output.note(fault, "yellow")
+
+
+def _hint(field: Json) -> str:
+    if field.get("type") == "boolean":
+        return "y/n"
+    if field.get("type") == "array":
+        return f"any of {_hint(_object(field.get('items')))}, with commas between"
+    choices = field.get("enum") or field.get("oneOf") or field.get("anyOf")
+    if type(choices) is not list:
+        return ""
+    return ", ".join(
+        f"{it.get('const')} = {it.get('title')}" if type(it) is dict else str(it) for it in choices
+    )
+
+
+def _parse(typed: str, kind: Any) -> Any:
+    """Text that is not of this kind stays text, so that the schema names the fault."""
+    if kind == "boolean":
+        return _BOOLEANS.get(typed.lower(), typed)
+    if kind == "array":
+        return [item.strip() for item in typed.split(",")]
+    if kind in ("integer", "number"):
+        try:
+            number = int(typed) if typed.lstrip("+-").isdecimal() else float(typed)
+            return number if math.isfinite(number) else typed
+        except (ValueError, OverflowError):
+            return typed
+    return typed
+
+
+def _object(value: Any) -> Json:
+    return value if type(value) is dict else {}

@@ -1,0 +1,44 @@
+"""What both doors do alike."""
+
+import logging
+from collections.abc import Callable
+
+from lockgate.protocol.errors import INTERNAL_ERROR, REFUSED, RpcError, StoreUnavailable
+from lockgate.protocol.wire import Json
+
+log = logging.getLogger(__name__)
+
+Emit = Callable[[Json], None]  # Sends one message to the client, without waiting.
+Trace = Callable[[str, Json], None]
+
+# What a client that reads slowly can lose without harm.
+EXPENDABLE = frozenset({"notifications/progress", "notifications/message"})
+
+
+def refusal(status: int, code: str, message: str, **headers: str) -> RpcError:
+    if status == 503:
+        headers["Retry-After"] = "1"
+    return RpcError(REFUSED, message, {"code": code}, status=status, headers=headers)
+
+
+def overloaded(limit: str) -> RpcError:
+    return refusal(503, "overloaded", f"The gateway is at its limit of {limit}. Nothing has run.")
+
+
+def too_large(limit: int) -> RpcError:
+    return refusal(413, "request_too_large", f"The request is over the limit of {limit} bytes")
+
+
+def stopped() -> RpcError:
+    problem = "The gateway stopped before this request finished, so its outcome is unknown"
+    return RpcError(INTERNAL_ERROR, problem, {"code": "gateway_stopped"})
+
+
+def problem_of(error: Exception) -> RpcError:
+    """What the client is told. A fault of ours goes to the log, and not to the client."""
+    if isinstance(error, RpcError):
+        return error
+    if isinstance(error, StoreUnavailable):
+        return refusal(503, error.code, "The gateway's database is away. Try again shortly.")
+    log.error("A request failed: %r", error, exc_info=error)
+    return RpcError(INTERNAL_ERROR, "Lockgate failed. Its log says why.", {"code": "internal"})

@@ -1,0 +1,95 @@
+"""Serving a 2026-07-28 client, on any transport. Nothing is kept between its requests."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from lockgate.gateway.common import Emit
+from lockgate.host.core import Core
+from lockgate.host.request import Request
+from lockgate.model.caller import Caller
+from lockgate.protocol import messages, versions
+from lockgate.protocol.errors import INVALID_PARAMS, UNSUPPORTED_VERSION, RpcError
+from lockgate.protocol.headers import check_standard
+from lockgate.protocol.identity import IMPLEMENTATION
+from lockgate.protocol.messages import RequestId
+from lockgate.protocol.wire import Json
+
+LISTEN = "subscriptions/listen"
+
+
+def is_modern(params: Json) -> bool:
+    meta = params.get("_meta")
+    return type(meta) is dict and versions.VERSION_KEY in meta
+
+
+def request_of(
+    caller: Caller, method: str, params: Json, emit: Emit, headers: Mapping[str, str] | None = None
+) -> Request:
+    """Check a request's envelope: its `_meta`, then its headers, then its version."""
+    meta: Any = params.get("_meta")
+    if type(meta) is not dict or type(version := meta.get(versions.VERSION_KEY)) is not str:
+        raise _malformed(f'"{versions.VERSION_KEY}", unless the client began with initialize')
+    if headers is not None:
+        check_standard(headers, version, method, params)
+    if version != versions.MODERN:
+        raise unsupported(version)
+    if type(capabilities := meta.get(versions.CAPABILITIES_KEY)) is not dict:
+        raise _malformed(f'"{versions.CAPABILITIES_KEY}", an object')
+    if (level := meta.get(versions.LOG_LEVEL_KEY)) is not None and level not in versions.LOG_LEVELS:
+        raise _malformed(f'"{versions.LOG_LEVEL_KEY}" to be a log level')
+    return Request(
+        caller=caller,
+        method=method,
+        params=params,
+        capabilities=capabilities,
+        log_level=level,
+        notify=lambda method, params: emit(messages.notification(method, params)),
+        headers=headers,
+    )
+
+
+def unsupported(version: str) -> RpcError:
+    data = {"requested": version, "supported": list(versions.ALL)}
+    problem = "Unsupported protocol version"
+    if version in versions.LEGACY:
+        problem = f"Version {version} begins with initialize, and names no version in _meta"
+    return RpcError(UNSUPPORTED_VERSION, problem, data)
+
+
+def signed(result: Json) -> Json:
+    """The result under Lockgate's name. The host may share it, so it is copied."""
+    return _with_meta(result, versions.SERVER_INFO_KEY, IMPLEMENTATION)
+
+
+async def listen(
+    core: Core, id: RequestId, request: Request, emit: Emit, until: Callable[[], Awaitable[object]]
+) -> Json:
+    """Relay changes until `until` returns. The acknowledgment always comes first."""
+    wanted = messages.field(request.params, "notifications", dict)
+    uris = messages.field(wanted, "resourceSubscriptions", list, required=False) or []
+    if any(type(uri) is not str for uri in uris):
+        raise RpcError(INVALID_PARAMS, '"resourceSubscriptions" must be an array of strings')
+    early: list[tuple[str, Json]] | None = []
+
+    def notify(method: str, params: Json) -> None:
+        if early is None:
+            emit(messages.notification(method, _with_meta(params, versions.SUBSCRIPTION_KEY, id)))
+        else:
+            early.append((method, params))
+
+    async with core.listen(request.caller, wanted, notify) as honoured:
+        held, early = early or [], None
+        notify("notifications/subscriptions/acknowledged", {"notifications": honoured})
+        for change in held:
+            notify(*change)
+        await until()
+    return {"resultType": "complete", "_meta": {versions.SUBSCRIPTION_KEY: id}}
+
+
+def _with_meta(value: Json, key: str, item: Any) -> Json:
+    meta = value.get("_meta")
+    return {**value, "_meta": {**meta, key: item} if type(meta) is dict else {key: item}}
+
+
+def _malformed(wanted: str) -> RpcError:
+    return RpcError(INVALID_PARAMS, f"A request's params._meta needs {wanted}", status=400)

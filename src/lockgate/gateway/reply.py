@@ -1,0 +1,213 @@
+"""The response to one HTTP request: plain JSON, or an event stream once something streams.
+
+- Headers wait for the first message, so that a late refusal still gets its own status.
+- A quick request costs no task and no timer. One that outlasts a sweep is watched from then on:
+  it gets keep-alive comments, and is cancelled when its client leaves.
+- A slow reader holds up nobody. Its backlog is bounded: past that it loses progress and log
+  messages, and rather than lose anything else it is cut off.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from lockgate.config.limits import Limits
+from lockgate.gateway import asgi
+from lockgate.gateway.common import EXPENDABLE, refusal, too_large
+from lockgate.protocol import framing
+from lockgate.protocol.errors import RpcError
+from lockgate.protocol.wire import Json
+
+_SWEEP_SECONDS = 0.05
+_KEEP_ALIVE = b": keep-alive\n\n"
+_JSON = {"Content-Type": "application/json"}
+_STREAM = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-store, no-transform",
+    "X-Accel-Buffering": "no",
+}
+
+
+class Reply:
+    # Defaults on the class, so that the usual request pays for none of them.
+    may_stream = True
+    opening = b""  # What a stream starts with. When set, even a lone result is streamed.
+    aborted = False
+    problem: RpcError | None = None  # What an aborted request is told.
+    _has_body = False
+    _finishing = False
+    _watcher: asyncio.Task[None] | None = None
+    _stream: "_Stream | None" = None
+
+    def __init__(
+        self,
+        receive: asgi.Receive,
+        send: asgi.Send,
+        limits: Limits,
+        headers: dict[str, str],
+        encode: Callable[[Json], bytes],
+    ) -> None:
+        self.headers = headers
+        self._receive = receive
+        self._send = send
+        self._limits = limits
+        self._encode = encode
+        self._task = asyncio.current_task()
+        self._began = time.monotonic()
+
+    async def body(self, length: str = "") -> bytes:
+        limit = self._limits.request_bytes
+        if length.isdecimal() and float(length) > limit:
+            raise too_large(limit)
+        chunks, size, more = [], 0, True
+        while more:
+            event = await self._receive()
+            if event["type"] != "http.request":
+                raise refusal(400, "request_incomplete", "The client left before its request ended")
+            chunks.append(chunk := event.get("body", b""))
+            more = event.get("more_body", False)
+            if (size := size + len(chunk)) > limit:
+                raise too_large(limit)
+        self._has_body = True
+        return b"".join(chunks)
+
+    def emit(self, message: Json) -> None:
+        """Send a message ahead of the answer."""
+        if not self.may_stream or self._finishing:
+            return
+        if not (stream := self.stream()).full:
+            stream.write(framing.event(self._encode(message)))
+        elif message.get("method") not in EXPENDABLE:
+            self.abort()
+
+    def stream(self) -> "_Stream":
+        if self._stream is None:
+            headers = self.headers | _STREAM
+            self._stream = _Stream(self._send, headers, self.opening, self._limits, self.abort)
+        return self._stream
+
+    def abort(self, problem: RpcError | None = None) -> None:
+        """Cancel the request's task, which then answers with `problem`, or with nothing."""
+        if self._task and not (self.aborted or self._finishing):
+            self.aborted, self.problem = True, problem
+            self._task.cancel()
+
+    async def finish(self, status: int, message: Json | None = None) -> None:
+        """Send the last message. Once a stream has begun, `status` comes too late."""
+        self._finishing = True
+        data = b"" if message is None else self._encode(message)
+        if self._stream:
+            await self._stream.end(data and framing.event(data))
+        elif self.opening and message and "result" in message:
+            body = self.opening + framing.event(data)
+            await asgi.respond(self._send, status, body, self.headers | _STREAM)
+        else:
+            headers = self.headers | _JSON if data else self.headers
+            await asgi.respond(self._send, status, data, headers)
+
+    def swept(self, now: float) -> bool:
+        """Whether this request needs no more sweeping."""
+        if now - self._began < _SWEEP_SECONDS:
+            return False
+        if self._has_body:
+            self._watcher = asyncio.create_task(self._watch())
+        elif now - self._began > self._limits.stall_seconds:
+            self.abort(refusal(408, "request_incomplete", "The request took too long to arrive"))
+        return self._has_body
+
+    def release(self) -> None:
+        self._finishing = True
+        if self._watcher:
+            self._watcher.cancel()
+        if self._stream:
+            self._stream.writer.cancel()
+
+    async def _watch(self) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(self._limits.keep_alive_seconds):
+                    if (await self._receive())["type"] == "http.disconnect":
+                        return self.abort()
+            except TimeoutError:
+                if self.may_stream and not self._finishing and not self.stream().full:
+                    self.stream().write(_KEEP_ALIVE)
+
+
+class _Stream:
+    def __init__(
+        self,
+        send: asgi.Send,
+        headers: dict[str, str],
+        opening: bytes,
+        limits: Limits,
+        on_broken: Callable[[], None],
+    ) -> None:
+        self._limits = limits
+        self._backlog = [opening]
+        self._size = 0
+        self._ending = False
+        self._wake = asyncio.Event()
+        self.writer = asyncio.create_task(self._write_all(send, headers, on_broken))
+
+    @property
+    def full(self) -> bool:
+        limits = self._limits
+        return len(self._backlog) >= limits.stream_backlog or self._size >= limits.message_bytes
+
+    def write(self, data: bytes) -> None:
+        self._backlog.append(data)
+        self._size += len(data)
+        self._wake.set()
+
+    async def end(self, data: bytes) -> None:
+        self._ending = True
+        self.write(data)
+        await self.writer
+
+    async def _write_all(
+        self, send: asgi.Send, headers: dict[str, str], on_broken: Callable[[], None]
+    ) -> None:
+        with contextlib.suppress(OSError):  # The client has left, or has stalled (TimeoutError).
+            start = {"type": "http.response.start", "status": 200, "headers": asgi.encoded(headers)}
+            await send(start)
+            while True:
+                data, more = b"".join(self._backlog), not self._ending
+                self._backlog, self._size = [], 0
+                self._wake.clear()
+                async with asyncio.timeout(self._limits.stall_seconds):
+                    await send({"type": "http.response.body", "body": data, "more_body": more})
+                if not more:
+                    return
+                await self._wake.wait()
+        on_broken()
+
+
+class Replies:
+    """Every reply under way. One timer sweeps the new ones, and only while there are any."""
+
+    def __init__(self) -> None:
+        self.all: set[Reply] = set()
+        self._new: set[Reply] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, reply: Reply) -> None:
+        self.all.add(reply)
+        self._new.add(reply)
+        if self._timer is None:
+            self._schedule()
+
+    def remove(self, reply: Reply) -> None:
+        self.all.discard(reply)
+        self._new.discard(reply)
+        reply.release()
+
+    def _schedule(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        self._new = {reply for reply in self._new if not reply.swept(now)}
+        self._timer = None
+        if self._new:
+            self._schedule()

@@ -1,0 +1,117 @@
+"""Putting the gateway on a socket, and taking it off again without losing a call."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from lockgate.gateway.app import App
+from lockgate.protocol.errors import LockgateError
+
+_BACKLOG = 2048
+_IDLE_SECONDS = (
+    90  # Longer than balancers keep a connection, so that they are the ones to close it.
+)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        problem = f"Cannot listen on {host} port {port}: {reason}"
+        raise LockgateError(
+            "cannot_listen", problem, remedy="Choose with --host and --port."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
+    """Serve for the length of the block, then drain and close the app. Yields the local URL."""
+    core, limits = app.core, app.core.config.limits
+    url = url_of(listener)
+    core.public_url = core.public_url or url
+    # Connections inherit this: the kernel drops a peer that has vanished or stopped reading.
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        listener.setsockopt(socket.IPPROTO_TCP, option, int(limits.stall_seconds * 1000))
+    # Behind a balancer, a moment in which each response closes its connection, so that no request
+    # is sent down one that is about to close.
+    lame_duck = 1 if core.config.settings.gateway.public_url or core.store.shared else 0
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        http=functools.partial(_Protocol, limits.header_bytes),  # type: ignore[arg-type]
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_lame_duck=lame_duck,
+    )
+    server = _Server(config)
+    running = asyncio.create_task(server.serve([listener]))
+    try:
+        yield url
+        app.ready, server.should_exit = False, True
+        while not running.done() and listener.fileno() != -1:
+            await asyncio.sleep(0.02)
+        await app.drain()  # Only now, so that clients reopen their streams elsewhere.
+        await core.drain()
+    finally:
+        server.should_exit = True
+        app.endpoint.streams.drain()
+        for reply in app.endpoint.replies.all:
+            reply.abort()
+        await asyncio.wait([running], timeout=limits.stop_seconds)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await running
+        await app.close()
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn's own would keep a request's headers however long they grow or take."""
+
+    def __init__(self, max_header_bytes: int, **options: Any) -> None:
+        super().__init__(**options)
+        self._max = self._room = max_header_bytes
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._close_if_idle()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self.cycle is not None and self.cycle.scope is self.scope:  # The headers are in.
+            self._room = self._max
+        elif not self.transport.is_closing():
+            self._room -= len(data)
+            if self._room < 0:
+                self.send_400_response(f"The headers are over the limit of {self._max} bytes.")
+            self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        close = self.timeout_keep_alive_handler
+        self.timeout_keep_alive_task = self.loop.call_later(_IDLE_SECONDS, close)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Whoever holds the block decides when it ends.

@@ -1,0 +1,91 @@
+"""Long-lived HTTP responses: a modern subscriptions/listen, and a legacy session's GET stream.
+
+A stream lasts only as long as its caller's credentials and its session do, and ends cleanly when
+the gateway drains, so that the client opens another on the next replica.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+
+from lockgate.gateway.common import overloaded, refusal
+from lockgate.gateway.legacy import Changes
+from lockgate.host.core import Core
+from lockgate.protocol.errors import RpcError, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+
+class Held:
+    """One stream, held open."""
+
+    def __init__(self, seconds: float) -> None:
+        self.changes: Changes | None = None  # A legacy stream's.
+        self._seconds = seconds
+        self._wake = asyncio.Event()
+        self._ended = False
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def end(self) -> None:
+        self._ended = True
+        self.wake()
+
+    async def during(self, holds: Callable[[], Awaitable[bool]]) -> None:
+        """Wait until `holds`, asked at intervals and when woken, says no or is refused."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._seconds):
+                    await self._wake.wait()
+            self._wake.clear()
+            try:
+                if self._ended or not await holds():
+                    return
+            except StoreUnavailable as error:
+                log.debug("A stream could not be checked, and stays open: %s", error)
+            except RpcError as error:
+                if error.status != 503:
+                    return
+
+
+class Streams:
+    def __init__(self, core: Core) -> None:
+        self.count = 0
+        self._core = core
+        self._by_session: dict[str, set[Held]] = {}  # Modern ones are under "".
+        self._draining = False
+
+    @contextlib.contextmanager
+    def hold(self, session: str = "") -> Iterator[Held]:
+        limits = self._core.config.limits
+        if self._draining:
+            raise refusal(503, "draining", "The gateway is stopping")
+        if self.count >= limits.streams:
+            raise overloaded(f"{limits.streams} streams")
+        same = self._by_session.setdefault(session, set())
+        same.add(held := Held(limits.keep_alive_seconds))
+        self.count += 1
+        try:
+            yield held
+        finally:
+            self.count -= 1
+            same.remove(held)
+            if not same:
+                del self._by_session[session]
+
+    def of(self, session: str | None) -> list[Held]:
+        """A session's streams on this replica, or all streams."""
+        if session is None:
+            return [held for same in self._by_session.values() for held in same]
+        return list(self._by_session.get(session, ()))
+
+    def wake(self, session: str | None) -> None:
+        for held in self.of(session):
+            held.wake()
+
+    def drain(self) -> None:
+        self._draining = True
+        for held in self.of(None):
+            held.end()
