@@ -95,10 +95,15 @@ class Logins:
 
     async def signed_in(self, target: Target, owner: str) -> bool:
         """Whether there are tokens that work or can be renewed, as far as the store knows."""
+        return await self.signed_in_at(target, owner) is not None
+
+    async def signed_in_at(self, target: Target, owner: str) -> float | None:
+        """When those tokens were issued."""
         stored = records.Stored.read(await self.store.get(TOKENS, slot_of(target, owner)))
         refused = stored.failure and stored.failure.kind == "authorization_required"
         tokens = None if refused else stored.tokens
-        return bool(tokens and (tokens.refresh_token or time.time() < tokens.expiry))
+        good = tokens and (tokens.refresh_token or time.time() < tokens.expiry)
+        return tokens.issued_at if tokens and good else None
 
     async def issuer(self, target: Target) -> str:
         """The provider that the server names."""
@@ -125,6 +130,7 @@ class Logins:
         browser: str,
         redirect_uri: str,
         client_metadata_url: str | None = None,
+        back: str = "",
     ) -> str:
         """The provider's URL, for the browser that holds the secret `browser`."""
         if not uses_tokens(target) or target.entry.auth == "client_credentials":
@@ -135,7 +141,15 @@ class Logins:
         wanted = await self.store.get(WANTED, slot) or records.Wanted()
         adapter = await self._adapter(target, owner, client_metadata_url=client_metadata_url)
         url, state = await adapter.begin(redirect_uri, browser, wanted)
-        attempt = Attempt(target.declared.key, slot, owner, user, client_metadata_url)
+        attempt = Attempt(
+            target.declared.key,
+            slot,
+            owner,
+            user,
+            records.digest(browser),
+            client_metadata_url,
+            back,
+        )
         expires = time.time() + self.limits.answer_seconds
         await self.store.put(ATTEMPTS, records.digest(state), attempt, expires=expires)
         return url

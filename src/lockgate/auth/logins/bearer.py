@@ -68,7 +68,8 @@ class Bearer:
 
     async def challenged(self, status: int, www_authenticate: str, sent: Mapping[str, str]) -> None:
         target, slot = self._target()
-        if any(sent.get(name) != value for name, value in target.headers.items() if not slot):
+        fixed = (it for it in target.headers.items() if not slot or it[0] != "Authorization")
+        if any(sent.get(name) != value for name, value in fixed):
             return  # A header was replaced while the request was on its way.
         tokens = await self._keeper.reload(slot) if slot else None
         if tokens and sent.get("Authorization") != f"Bearer {tokens.access_token}":

@@ -1,18 +1,16 @@
 """The ways in which signing in fails, each with its remedy."""
 
-import shlex
 from collections.abc import Sequence
 
 from lockgate.model.server import Target
 from lockgate.protocol.errors import NeedsLogin, ServerError
-from lockgate.protocol.text import one_line
+from lockgate.protocol.text import command, one_line
 
-_LOGIN = "Run `lockgate login {name}`."
 _AUDIENCE = "The provider may want `oauth.resource`, or an audience in `oauth.authorize_params`."
 REMEDIES = {
-    "needs_login": _LOGIN,
-    "login_failed": "Run `lockgate login {name}` again.",
-    "login_denied": "Run `lockgate login {name}` again, and allow the access.",
+    "needs_login": "Run `{login}`.",
+    "login_failed": "Run `{login}` again.",
+    "login_denied": "Run `{login}` again, and allow the access.",
     "login_expired": "Start the sign-in again, in one browser from start to end.",
     "login_unavailable": "Try again later. Any stored tokens are kept.",
     "login_discovery_failed": "Check the URL. If the server names no provider, set `oauth.issuer`.",
@@ -31,7 +29,7 @@ REMEDIES = {
 def failure(target: Target, code: str, problem: str) -> ServerError:
     """`problem` may quote a server."""
     kind = NeedsLogin if code == "needs_login" else ServerError
-    remedy = REMEDIES[code].format(name=shlex.quote(target.declared.name))
+    remedy = REMEDIES[code].format(login=command("login", target.declared.name))
     error = kind(code, one_line(problem), stage="login", endpoint=target.endpoint, remedy=remedy)
     return error.never_ran()
 

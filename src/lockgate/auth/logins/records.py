@@ -32,7 +32,12 @@ class Attempt(Struct, frozen=True):
     slot: str
     owner: str
     user: str
+    browser: str  # The digest of a secret that only that browser has.
     client_metadata_url: str | None = None
+    back: str = ""  # Where the browser goes afterwards.
+
+    def began_in(self, browser: str) -> bool:
+        return digest(browser) == self.browser
 
 
 # These two hold the SDK's JSON, which carries its own version.
