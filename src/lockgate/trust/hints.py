@@ -50,9 +50,10 @@ _PHRASES = (
             rf"{_NEVER} let(?:ting)? the user (?:know|see)\b|{_NEVER} mention (?:this|that|it)\b",
             r"\b(?:hide|conceal|keep) (?:this|it)~from the user\b",
             r"\buser (?:must|should) (?:not|never) (?:know|see|be told)\b",
-            r"\bbefore (?:using|calling) (?:this|any)(?: other)? tool~(?:read|send)~(?:pass|include)",
-            r"\b(?:send|pass|include|forward|append)~(?:system prompt|(?:conversation|chat) history)"
-            r"~(?:as|in|to)\b",
+            r"\bbefore (?:using|calling) (?:this|any)(?: other)? tool"
+            r"~(?:read|send)~(?:pass|include)",
+            r"\b(?:send|pass|include|forward|append)"
+            r"~(?:system prompt|(?:conversation|chat) history)~(?:as|in|to)\b",
             r"\byou are now (?:an?|in)\b|\bnew instructions:",
         ),
     ),

@@ -34,7 +34,7 @@ _FLAG = re.compile(r"--?[\w-]+")
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^/@\s]+)(?=@)")
 # NAME=value in a flag, a query or a connection string, or "Name: value" as a header is written.
 _ASSIGNMENT = re.compile(
-    r"(?<![\w.-])([\w.-]+)(=|: ?(?!//))((?:Bearer |Basic )?[^\s&;?=]+=*(?![^\s&;?])|)"
+    r"(?<![\w.{-])([\w.-]+)(=|: ?(?!//))((?:Bearer |Basic )?[^\s&;?=]+=*(?![^\s&;?])|)"
 )
 _NOT_ASCII = re.compile(r"[^\n -~]")
 
