@@ -16,8 +16,6 @@ T = TypeVar("T")
 
 _MAX_ID = 2**63 - 1
 _MAX_TIME = 2**40
-# Which index to search, by how few records one name is likely to have.
-_NARROWEST_FIRST = ("run", "tool", "caller", "server", "agent", "outcome", "kind")
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -35,7 +33,7 @@ class Filter(Struct, frozen=True, kw_only=True):
 
     @property
     def names(self) -> dict[str, str]:
-        given = ((facet, getattr(self, facet)) for facet in _NARROWEST_FIRST)
+        given = ((facet, getattr(self, facet)) for facet in (*rows.FACETS, "run"))
         return {facet: name for facet, name in given if name is not None}
 
 
@@ -62,11 +60,11 @@ def condition(
     terms = ["shown = 1"]
     params: list[Any] = []
     mask = marks = 0
-    for place, (facet, name) in enumerate(wanted.names.items()):
+    for facet, name in wanted.names.items():
         code = columns.hash(name)
-        terms.append(f"{facet} + 0 = ?" if place else f"{facet} = ?")  # A sum has no index.
+        terms.append(f"{facet} = ?")
         params.append(code)
-        if place and facet in rows.FACETS:
+        if sql.dialect == "sqlite" and facet in rows.FACETS:
             mask |= rows.mark(facet, rows.MARK_MASK)
             marks |= rows.mark(facet, code)
     if mask:

@@ -2,7 +2,7 @@
 
 The body is the record; every other column is derived from it, for searching. Names are indexed by
 a keyed 64-bit hash, which is short whatever a caller or a server wrote. `marks` packs a few bits
-of each hash and is part of every index, so that a search by several names reads one index and
+of each hash and is part of SQLite's indexes, so that a search by any names reads one index and
 almost no row that does not match.
 """
 

@@ -20,6 +20,8 @@ RECONNECT_SECONDS = 0.25
 
 
 class Connection(Protocol):
+    dialect: str  # "sqlite" or "postgres"
+
     def execute(self, sql: str, *params: Any) -> list[Row]: ...
 
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
@@ -48,7 +50,6 @@ class Connection(Protocol):
 class Database(Protocol):
     name: str  # For messages, and so without credentials.
     error: type[Exception]
-    types: dict[str, str]  # The column types that differ, for migrations.
 
     def connect(self) -> Connection: ...
 

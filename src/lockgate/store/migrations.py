@@ -1,15 +1,14 @@
 """The schema, as the steps that build it. A released step never changes: add another."""
 
 from lockgate.protocol.errors import ConfigError
-from lockgate.store.database import Connection, Database
+from lockgate.store.database import Connection
 
-_FACET_INDEXES = "".join(
-    f"CREATE INDEX audit_by_{facet} ON audit ({facet}, id, marks) WHERE shown = 1;"
-    for facet in ("kind", "caller", "agent", "server", "tool", "outcome", "run")
-)
+_TYPES = {
+    "sqlite": {"bytes": "BLOB", "id": "INTEGER PRIMARY KEY"},
+    "postgres": {"bytes": "BYTEA", "id": "BIGINT PRIMARY KEY"},
+}
 
-STEPS = [
-    """
+_FIRST = """
     CREATE TABLE root_key (wrapped {bytes} NOT NULL);
 
     CREATE TABLE records (
@@ -25,7 +24,9 @@ STEPS = [
         time DOUBLE PRECISION NOT NULL, speed INTEGER NOT NULL, intent BIGINT, run BIGINT,
         kind BIGINT, caller BIGINT, agent BIGINT, server BIGINT, tool BIGINT, outcome BIGINT,
         marks BIGINT NOT NULL, mac {bytes} NOT NULL, body TEXT NOT NULL);
-    CREATE INDEX audit_open_intents ON audit (writer, intent) WHERE shown = 1 AND intent IS NOT NULL;
+    CREATE INDEX audit_by_run ON audit (run, shown, id, marks);
+    CREATE INDEX audit_open_intents ON audit (writer, shown, intent)
+        WHERE shown = 1 AND intent IS NOT NULL;
 
     CREATE TABLE audit_chains (
         writer TEXT PRIMARY KEY, anchor {bytes} NOT NULL, head {bytes} NOT NULL,
@@ -43,12 +44,25 @@ STEPS = [
         calls BIGINT NOT NULL, errors BIGINT NOT NULL, refused BIGINT NOT NULL,
         PRIMARY KEY (run, caller, agent));
     CREATE INDEX audit_runs_by_age ON audit_runs (last_id, caller, agent);
-    """
-    + _FACET_INDEXES,
-]
+"""
+# SQLite's indexes are paid for by the gateway's own CPU, so there `marks` stands in for most.
+_FIRST_SQLITE = """
+    CREATE INDEX audit_by_caller ON audit (caller, shown, id, marks);
+    CREATE INDEX audit_by_marks ON audit (shown, id, marks);
+"""
+_FIRST_POSTGRES = """
+    CREATE INDEX audit_by_caller ON audit (caller, shown, id, agent, server, tool, outcome);
+    CREATE INDEX audit_by_server ON audit (server, shown, id, agent, tool, outcome);
+    CREATE INDEX audit_by_tool ON audit (tool, shown, id, agent, outcome);
+    CREATE INDEX audit_by_agent ON audit (agent, shown, id, outcome);
+    CREATE INDEX audit_by_outcome ON audit (outcome, shown, id);
+    CREATE INDEX audit_by_kind ON audit (kind, shown, id);
+"""
+
+STEPS = [{"sqlite": _FIRST + _FIRST_SQLITE, "postgres": _FIRST + _FIRST_POSTGRES}]
 
 
-def migrate(sql: Connection, database: Database) -> None:
+def migrate(sql: Connection, store_name: str) -> None:
     """Bring the schema up to date. The caller's write transaction makes replicas take turns."""
     sql.execute("CREATE TABLE IF NOT EXISTS migrations (version INTEGER PRIMARY KEY)")
     [(current,)] = sql.execute("SELECT COALESCE(MAX(version), 0) FROM migrations")
@@ -56,11 +70,11 @@ def migrate(sql: Connection, database: Database) -> None:
         raise ConfigError(
             "store_too_new",
             f"The store has version {current}, and this Lockgate reads up to {len(STEPS)}.",
-            endpoint=database.name,
+            endpoint=store_name,
             remedy="Upgrade Lockgate, or restore a backup from before the upgrade.",
         )
     for version, step in enumerate(STEPS[current:], current + 1):
-        for statement in step.format_map(database.types).split(";"):
+        for statement in step[sql.dialect].format_map(_TYPES[sql.dialect]).split(";"):
             if statement.strip():
                 sql.execute(statement)
         sql.execute("INSERT INTO migrations VALUES (?)", version)

@@ -45,13 +45,14 @@ class Postgres:
             ) from None
         self._conninfo = make_conninfo("", **DEFAULTS | given | {"client_encoding": "UTF8"})
         self.name = f"postgresql://{given.get('host', '')}/{given.get('dbname', '')}"
-        self.types = {"bytes": "BYTEA", "id": "BIGINT PRIMARY KEY"}
 
     def connect(self) -> "PostgresConnection":
         return PostgresConnection(self._conninfo)
 
 
 class PostgresConnection:
+    dialect = "postgres"
+
     def __init__(self, conninfo: str) -> None:
         self._db = psycopg.connect(conninfo, autocommit=True)
         self._listening = False
@@ -63,7 +64,8 @@ class PostgresConnection:
             f"SET lock_timeout = '{STORE_SECONDS}s';"
             # Under a stricter level the snapshot would be taken before the write lock is granted.
             "SET default_transaction_isolation = 'read committed';"
-            "SET jit = off;"
+            # The best index for a search depends on how rare the names in it are.
+            "SET plan_cache_mode = force_custom_plan; SET jit = off;"
             "SELECT set_config('synchronous_commit', 'on', false)"
             " WHERE current_setting('synchronous_commit') = 'off'"
         )

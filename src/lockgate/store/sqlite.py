@@ -21,7 +21,6 @@ class Sqlite:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self.name = str(self._path)
-        self.types = {"bytes": "BLOB", "id": "INTEGER PRIMARY KEY"}
 
     def connect(self) -> "SqliteConnection":
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -32,6 +31,8 @@ class Sqlite:
 
 
 class SqliteConnection:
+    dialect = "sqlite"
+
     def __init__(self, path: Path) -> None:
         self._folder = path.parent
         self._locks: dict[int, sqlite3.Connection] = {}

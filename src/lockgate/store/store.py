@@ -71,7 +71,7 @@ class Store:
 
         def prepare(sql: Connection) -> tuple[bytes, Schedule, int]:
             with _transaction(sql):
-                migrate(sql, database)
+                migrate(sql, database.name)
                 root = keys.root_key(sql, key, folder, database.name)
                 tx = Tx(sql, _at_rest(root))
                 tx.add(SCHEDULE, "", Schedule(since=time.time()))
