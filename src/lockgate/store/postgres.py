@@ -37,12 +37,15 @@ class Postgres:
         try:
             given = {name: str(value) for name, value in conninfo_to_dict(url).items()}
         except psycopg.Error:  # Its message quotes the URL, password and all.
+            given = {}
+        # An unescaped @ or / moves part of the password into a name that errors would show.
+        if not given or "@" in given.get("host", "") + given.get("dbname", ""):
             raise ConfigError(
                 "store_url_invalid",
                 "`store` is not a valid PostgreSQL URL.",
                 remedy="Write postgresql://USER:PASSWORD@HOST/DATABASE, with special characters"
                 " in the password percent-encoded.",
-            ) from None
+            )
         self._conninfo = make_conninfo("", **DEFAULTS | given | {"client_encoding": "UTF8"})
         self.name = f"postgresql://{given.get('host', '')}/{given.get('dbname', '')}"
 

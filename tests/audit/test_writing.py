@@ -1,0 +1,123 @@
+import asyncio
+import time
+
+import pytest
+
+from lockgate.audit import Filter
+from lockgate.config.limits import Limits
+from lockgate.model.record import Record
+from lockgate.protocol.errors import StoreUnavailable
+from lockgate.store import SECRETS
+from tests.support.processes import eventually
+from tests.support.stores import only_postgres, only_sqlite
+
+
+def record(tool="t", **fields):
+    return Record(time=time.time(), tool=tool, **{"outcome": "ok"} | fields)
+
+
+async def tools(log):
+    return [each.tool async for each in log.export()]
+
+
+async def test_any_record_is_written_unasked_and_comes_back_whole(place):
+    writer, reader = await place.log(), await place.log()
+    odd = "half \ud83d, nul \0, tab \t, \\N, '?%s " + "é" * 5000
+    records = [
+        record(odd, caller=odd, run=odd, arguments={odd: [2**100, 0.1]}, result=odd, ms=0),
+        record(arguments={"n": 2**100, "text": "\0\\"}, ms=10**9),
+    ]
+    for each in records:
+        writer.add(each)
+    await eventually(lambda: tools(reader))
+    assert [each async for each in reader.export()] == records
+    assert (await reader.query(Filter(tool=odd, run=odd))).items == records[:1]
+    assert [run.run for run in (await reader.runs()).items] == [odd]
+    assert (await reader.verify()).faults == []
+
+
+async def test_commits_share_a_transaction_and_fail_alone(place, monkeypatch):
+    store, heard, writes = await place.open(), [], []
+    store.subscribe("secret", heard.append)
+    log, write = await place.log(store), store.write
+    monkeypatch.setattr(store, "write", lambda work: writes.append(work) or write(work))
+
+    def spend(name):
+        def also(tx):
+            tx.put(SECRETS, name, "side effect")
+            if not tx.add(SECRETS, "consent", name):
+                raise PermissionError(name)
+
+        return log.commit(record(name), also)
+
+    first, second, third = await asyncio.gather(
+        spend("first"), spend("second"), log.commit(record("third")), return_exceptions=True
+    )
+    assert (first, type(second), third) == (None, PermissionError, None)
+    assert len(writes) == 1
+    assert await tools(log) == ["first", "third"]
+    assert list(await store.items(SECRETS)) == ["consent", "first"]
+    assert heard == [{"key": "first"}, {"key": "consent"}]
+
+
+async def test_a_batch_whose_commit_seemed_to_fail_is_written_once(place, monkeypatch):
+    store = await place.open()
+    log, write = await place.log(store), store.write
+
+    async def lose_the_answer(work):
+        monkeypatch.setattr(store, "write", write)
+        await write(work)
+        raise StoreUnavailable("store_unavailable", "The link broke.")
+
+    monkeypatch.setattr(store, "write", lose_the_answer)
+    log.add(record("a"))
+    with pytest.raises(StoreUnavailable):
+        await log.flush()
+    log.add(record("b"))
+    await log.flush()
+    assert await tools(log) == ["a", "b"]
+    assert (await log.verify()).faults == []
+
+
+@only_postgres
+async def test_an_outage_refuses_commits_and_keeps_a_bounded_backlog(place, cluster):
+    log = await place.log(limits=Limits(audit_backlog=3))
+    await log.commit(record("before"))
+    await asyncio.to_thread(cluster.stop)
+    try:
+        for name in "abc":
+            log.add(record(name))
+        with pytest.raises(StoreUnavailable, match="store_unavailable"):
+            await log.commit(record("refused"))
+        with pytest.raises(StoreUnavailable, match="audit_backlog_full"):
+            log.add(record("too many"))
+        log.add(record("in flight"), admitted=True)
+    finally:
+        await asyncio.to_thread(cluster.start)
+    await eventually(lambda: not log.full)
+    assert await tools(log) == ["before", "a", "b", "c", "in flight"]
+
+
+@only_sqlite
+async def test_the_backlog_is_bounded_in_bytes_and_closing_writes_it(place):
+    log = await place.log(limits=Limits(audit_backlog_bytes=10_000))
+    log.add(record(arguments="x" * 10_000))
+    assert log.full
+    await log.close()
+    assert not log.full
+    assert await tools(await place.log()) == ["t"]
+    with pytest.raises(StoreUnavailable, match="closed"):
+        await log.commit(record())
+
+
+@only_sqlite
+async def test_the_work_of_a_commit_does_not_grow_with_the_log(place):
+    store, steps = await place.open(), []
+    log = await place.log(store)
+    for number in range(12_000):
+        log.add(record(run=str(number)))
+    await log.flush()
+    await store.write(lambda tx: tx.sql._db.set_progress_handler(lambda: steps.append(1), 100))
+    await log.commit(record(call="1", outcome="sent", run="1"))
+    await log.commit(record(call="1", run="1"))
+    assert len(steps) * 100 < 5000

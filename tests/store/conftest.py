@@ -1,0 +1,1 @@
+from tests.support.stores import cluster, place, store_url  # noqa: F401

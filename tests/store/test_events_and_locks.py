@@ -1,0 +1,95 @@
+import asyncio
+import subprocess
+
+import pytest
+
+from lockgate.store import SECRETS
+from tests.support.processes import eventually
+from tests.support.stores import sql
+
+
+async def test_events_of_any_size_reach_everyone_once_and_in_order(place):
+    here, there = await place.open(), await place.open()
+    heard_here, heard_there = [], []
+    here.subscribe("topic", heard_here.append)
+    there.subscribe("topic", lambda event: 1 / 0)  # One broken subscriber harms no other.
+    there.subscribe("topic", heard_there.append)
+    events = [{"big": "\ud83d" + "x" * 2_000_000}, {"n": 2**70}, {}]
+
+    for count, event in enumerate(events, 1):
+        await here.publish("topic", event)
+        assert heard_here == events[:count]
+    await eventually(lambda: len(heard_there) == 3)
+    await there.publish("topic", {"last": True})
+    await eventually(lambda: {"last": True} in heard_here)
+    assert heard_here == heard_there == [*events, {"last": True}]
+
+
+async def test_changes_are_announced_until_one_unsubscribes(place):
+    store, heard = await place.open(), []
+    unsubscribe = store.subscribe("secret", heard.append)
+    await store.put(SECRETS, "a", "1")
+    await store.add(SECRETS, "a", "2")
+    await store.delete(SECRETS, "a")
+    await store.delete(SECRETS, "a")
+    unsubscribe()
+    unsubscribe()
+    await store.put(SECRETS, "b", "1")
+    assert heard == [{"key": "a"}] * 2
+
+
+async def test_a_process_that_slept_through_a_sweep_is_told_to_resync(place):
+    here, there = await place.open(), await place.open()
+    heard = []
+    there.subscribe("resync", heard.append)
+    await here.publish("topic", {})
+    await here.publish("topic", {})
+    await sql(here, "UPDATE events SET time = 0")
+    await here.sweep()
+    assert await sql(here, "SELECT id FROM events") == [(2,)]
+
+    heard.clear()
+    await sql(here, "INSERT INTO events SELECT id + 5, time, origin, body FROM events")
+    await eventually(lambda: heard)
+
+
+async def test_a_lock_has_one_holder_within_and_between_processes(place):
+    stores = [await place.open(), await place.open()]
+    inside, seen = [], []
+
+    async def hold(store):
+        async with store.lock("refresh"), store.lock("another"):
+            inside.append(store)
+            await store.ping()
+            seen.append(len(inside))
+            inside.pop()
+
+    await asyncio.gather(*map(hold, stores * 4))
+    assert seen == [1] * 8
+
+
+async def test_a_lock_is_freed_when_its_holder_dies_or_is_cancelled(place):
+    store, other = await place.open(), await place.open()
+    program = place.program(
+        "async with store.lock('x'):\n    print(flush=True)\n    await asyncio.Future()"
+    )
+    child = await asyncio.create_subprocess_exec(*program, stdout=subprocess.PIPE)
+    held = asyncio.Event()
+
+    async def hold():
+        async with store.lock("x"):
+            held.set()
+            await asyncio.Future()
+
+    try:
+        await child.stdout.readline()
+        holder = asyncio.create_task(hold())
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(held.wait(), 0.3)
+    finally:
+        child.kill()
+        await child.wait()
+    await eventually(held.is_set)
+    holder.cancel()
+    async with asyncio.timeout(90), other.lock("x"):
+        assert holder.cancelled()

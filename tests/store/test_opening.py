@@ -1,0 +1,101 @@
+import asyncio
+import threading
+
+import pytest
+
+from lockgate.protocol.errors import ConfigError, StoreUnavailable
+from lockgate.store import SECRETS, Store, database, migrations
+from tests.support.processes import eventually, free_port
+from tests.support.stores import KEY, only_postgres, only_sqlite, sql
+
+
+def with_step(monkeypatch, statements):
+    step = dict.fromkeys(("sqlite", "postgres"), statements)
+    monkeypatch.setattr(migrations, "STEPS", [*migrations.STEPS, step])
+
+
+async def test_a_migration_runs_once_and_then_an_older_version_is_refused(place, monkeypatch):
+    await (await place.open()).put(SECRETS, "a", "b")
+    with monkeypatch.context() as newer:
+        with_step(newer, "CREATE TABLE later (n INTEGER); INSERT INTO later VALUES (1)")
+        stores = await asyncio.gather(*(place.open() for _ in range(4)))
+    assert await sql(stores[0], "SELECT n FROM later") == [(1,)]
+    assert await stores[0].get(SECRETS, "a") == "b"
+    with pytest.raises(ConfigError, match="store_too_new"):
+        await place.open()
+
+
+async def test_a_migration_that_fails_leaves_nothing(place, monkeypatch):
+    await (await place.open()).put(SECRETS, "a", "b")
+    with monkeypatch.context() as newer:
+        with_step(newer, "DROP TABLE records; DROP TABLE no_such_table")
+        with pytest.raises(StoreUnavailable, match="no_such_table"):
+            await place.open()
+    assert await (await place.open()).get(SECRETS, "a") == "b"
+
+
+@only_sqlite
+async def test_a_file_that_is_no_database_is_named_and_left_alone(place):
+    file = place.folder / "lockgate.db"
+    file.write_text("notes " * 1000)
+    with pytest.raises(StoreUnavailable, match=r"not a database.*lockgate\.db"):
+        await place.open()
+    assert file.read_text() == "notes " * 1000
+
+
+@pytest.mark.parametrize(
+    ("url", "code"),
+    [
+        ("mysql://u:hunter2@127.0.0.1/db", "store_url_invalid"),
+        ("postgresql://u:hunter2%zz@127.0.0.1/db", "store_url_invalid"),
+        ("postgresql://u:p@hunter2@127.0.0.1/db", "store_url_invalid"),
+        ("postgresql://u:hunter2/x@127.0.0.1/db", "store_url_invalid"),
+        ("postgresql://u:hunter2@127.0.0.1:{port}/db", "store_unavailable"),
+    ],
+)
+async def test_no_error_shows_the_password(tmp_path, monkeypatch, url, code):
+    monkeypatch.setenv("LOCKGATE_SECRET_KEY", KEY)
+    with pytest.raises((ConfigError, StoreUnavailable), match=code) as caught:
+        await Store.open(tmp_path, url.format(port=free_port()))
+    assert "hunter2" not in str(caught.value)
+
+
+@only_postgres
+async def test_an_outage_is_refused_and_recovered_from_unaided(place, cluster):
+    here, there = await place.open(), await place.open()
+    resyncs, heard = [], []
+    there.subscribe("resync", resyncs.append)
+    there.subscribe("secret", heard.append)
+    await there.put(SECRETS, "before", "1")
+
+    await asyncio.to_thread(cluster.stop, crash=True)
+    try:
+        for work in (here.ping(), here.get(SECRETS, "a"), here.put(SECRETS, "during", "2")):
+            with pytest.raises(StoreUnavailable):
+                await work
+        with pytest.raises(StoreUnavailable):
+            async with here.lock("x"):
+                pass
+    finally:
+        await asyncio.to_thread(cluster.start)
+
+    await eventually(lambda: resyncs)
+    await there.put(SECRETS, "after", "3")  # Its connection died unnoticed, and is replaced.
+    assert await there.items(SECRETS) == {"after": "3", "before": "1"}
+    await (await place.open()).put(SECRETS, "news", "4")
+    await eventually(lambda: {"key": "news"} in heard)
+
+
+@only_sqlite
+async def test_a_database_that_hangs_is_given_up_on_and_queues_nothing(place, monkeypatch):
+    store, answer = await place.open(), threading.Event()
+    with monkeypatch.context() as impatient:
+        impatient.setattr(database, "STORE_SECONDS", 0.05)
+        try:
+            for work in (lambda tx: answer.wait(), lambda tx: tx.put(SECRETS, "late", "1")):
+                with pytest.raises(StoreUnavailable, match="does not answer"):
+                    await store.write(work)
+        finally:
+            answer.set()
+    await store.put(SECRETS, "next", "2")
+    assert await store.items(SECRETS) == {"next": "2"}

@@ -1,0 +1,70 @@
+"""Fixtures that run a test once on SQLite and once on PostgreSQL."""
+
+import contextlib
+import sys
+
+import pytest
+
+from lockgate.audit import AuditLog
+from lockgate.config.files import Config
+from lockgate.config.schema import Settings
+from lockgate.store import Store
+from tests.support.postgres import Cluster
+
+KEY = "a key for tests, and for nothing else"
+
+
+class Place:
+    """Where a store is. Each opening stands for one process."""
+
+    def __init__(self, folder, url, stack):
+        self.folder, self.url, self._stack = folder, url, stack
+
+    async def open(self):
+        store = await Store.open(self.folder, self.url)
+        self._stack.push_async_callback(store.close)
+        return store
+
+    async def log(self, store=None, **settings):
+        config = Config(Settings(**settings), {}, self.folder / "lockgate.toml")
+        log = AuditLog(store or await self.open(), config)
+        self._stack.push_async_callback(log.close)
+        return log
+
+    def program(self, body):
+        """The command line of a process that runs `body` with `store` open."""
+        indented = "".join(f"    {line}\n" for line in body.splitlines())
+        return [
+            sys.executable,
+            "-c",
+            "import asyncio, pathlib\nfrom lockgate.store import Store, Table\nasync def main():\n"
+            f"    store = await Store.open(pathlib.Path({str(self.folder)!r}), {self.url!r})\n"
+            f"{indented}    await store.close()\nasyncio.run(main())",
+        ]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster() as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request, monkeypatch):
+    monkeypatch.setenv("LOCKGATE_SECRET_KEY", KEY)
+    return request.getfixturevalue("cluster").database() if request.param == "postgres" else None
+
+
+@pytest.fixture
+async def place(store_url, tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Place(tmp_path, store_url, stack)
+
+
+only_postgres = pytest.mark.parametrize("store_url", ["postgres"], indirect=True)
+only_sqlite = pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+
+
+async def sql(store, statement, *params):
+    """Reach past the store, as someone with access to the database could."""
+    return await store.write(lambda tx: tx.sql.execute(statement, *params))
