@@ -93,9 +93,8 @@ async def test_the_challenge_leads_to_the_metadata(host):
     with pytest.raises(RpcError) as caught:
         await host.identifier.identify({}, "sales")
     path = "/.well-known/oauth-protected-resource/mcp/sales"
-    assert caught.value.headers == {
-        "WWW-Authenticate": f'Bearer realm="lockgate", scope="mcp", resource_metadata="{BASE}{path}"'
-    }
+    challenge = f'Bearer realm="lockgate", scope="mcp", resource_metadata="{BASE}{path}"'
+    assert caught.value.headers == {"WWW-Authenticate": challenge}
     for spelling in (path, "/.well-known/oauth-protected-resource/ai/mcp/sales"):
         document = host.identifier.metadata(spelling)
         assert document["resource"] == BASE + "/mcp/sales"

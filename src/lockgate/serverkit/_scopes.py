@@ -56,7 +56,7 @@ class _ScopeGuard:
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        await (self._refusal(scope.get("user"), body) or self._app)(scope, replay, send)
+        return await (self._refusal(scope.get("user"), body) or self._app)(scope, replay, send)
 
     def _refusal(self, user: Any, body: bytearray) -> Response | None:
         try:

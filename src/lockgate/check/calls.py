@@ -1,0 +1,76 @@
+"""Making the calls that the user asked for. Every question that a tool asks is declined."""
+
+from lockgate.check import results
+from lockgate.check.report import Report
+from lockgate.check.words import size
+from lockgate.config.limits import Limits
+from lockgate.policy import schemas, shaping
+from lockgate.policy.masking import Masker
+from lockgate.protocol import errors, headers
+from lockgate.protocol.errors import RpcError, ServerError
+from lockgate.protocol.wire import Json
+from lockgate.upstream import Connection, Exchange
+
+CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
+# The protocol's own ways to say that a client must do something first.
+_PROPER_ERRORS = (errors.MISSING_CAPABILITY, errors.LEGACY_URL_ELICITATION_REQUIRED)
+
+
+async def check_call(
+    connection: Connection,
+    tool: Json,
+    arguments: Json,
+    limits: Limits,
+    masker: Masker,
+    report: Report,
+) -> str:
+    """Returns how the call ended, in words."""
+    execution = tool.get("execution")
+    if connection.handshake.legacy and execution == {"taskSupport": "required"}:
+        return "not called, since it runs only as a task"
+    faults: list[tuple[str, str]] = []
+    try:
+        result = await _call(connection, tool, arguments, limits, faults)
+    except RpcError as error:
+        outcome = f"the protocol error {error.code}"
+        if error.code not in _PROPER_ERRORS:
+            faults += results.judge_error(error, masker)
+    except ServerError as error:
+        outcome = "no answer"
+        faults.append(("call-failed", error.message))
+    else:
+        kind = "an isError result" if result.get("isError") else "a result"
+        outcome = f"{kind} of {size(shaping.text_of(result)):,} bytes"
+        faults += results.judge_result(tool, result, masker, hosted=report.profile == "hosted")
+    for rule, message in faults:
+        report.add(rule, message, f"tool:{tool['name']}")
+    return outcome
+
+
+async def _call(
+    connection: Connection,
+    tool: Json,
+    arguments: Json,
+    limits: Limits,
+    faults: list[tuple[str, str]],
+) -> Json:
+    mirrored = () if schemas.broken(tool) else headers.declared(tool["inputSchema"])
+    exchange = Exchange(capabilities=CAPABILITIES, headers=headers.mirror(mirrored, arguments))
+    params = first = {"name": tool["name"], "arguments": arguments}
+    for _ in range(limits.input_rounds):
+        result = await connection.request("tools/call", params, exchange)
+        if result.get("resultType") != "input_required":
+            return result
+        asked = result["inputRequests"] if type(result.get("inputRequests")) is dict else {}
+        for question in asked.values():
+            match question:
+                case {"method": "elicitation/create", "params": dict(form)}:
+                    faults += results.judge_form(form)
+                case _:
+                    problem = "It asks for something that this client did not offer"
+                    raise ServerError("bad_response", problem)
+        params = first | {"inputResponses": {key: {"action": "decline"} for key in asked}}
+        if "requestState" in result:
+            params["requestState"] = result["requestState"]
+    problem = f"It still asks after being declined {limits.input_rounds} times"
+    raise ServerError("bad_response", problem)

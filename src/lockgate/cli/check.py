@@ -1,0 +1,217 @@
+"""`lockgate check`: find faults in a server."""
+
+import contextlib
+import difflib
+import functools
+import uuid
+from collections.abc import AsyncIterator
+from enum import StrEnum
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from lockgate.auth.credentials import Credentials
+from lockgate.check import published
+from lockgate.check.report import Report
+from lockgate.check.rules import RULES
+from lockgate.check.run import Check
+from lockgate.cli import output
+from lockgate.cli.context import OPTIONS, AsJson, load_config, open_core, trace
+from lockgate.config import variables
+from lockgate.config.limits import Limits
+from lockgate.model.caller import OWNER
+from lockgate.model.entry import Entry
+from lockgate.model.server import Declared, Target
+from lockgate.net import Net, urls
+from lockgate.protocol import wire
+from lockgate.protocol.errors import RpcError, ServerError
+from lockgate.protocol.text import one_line
+
+_STYLES: dict[str, output.Style] = {"error": "red", "warning": "yellow", "note": "cyan"}
+
+
+class Profile(StrEnum):
+    local = "local"
+    hosted = "hosted"
+
+
+def _many(metavar: str, help: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(metavar=metavar, help=f"{help} Repeatable.")
+    return option
+
+
+async def check(
+    server: Annotated[list[str], typer.Argument(metavar="URL | -- COMMAND...")],
+    header: Annotated[list[str] | None, _many("'NAME: VALUE'", "Send this header.")] = None,
+    env: Annotated[list[str] | None, _many("NAME=VALUE", "Set this for the command.")] = None,
+    login: Annotated[bool, typer.Option("--login", help="Sign in for this check.")] = False,
+    call: Annotated[
+        list[str] | None, _many("TOOL[=JSON]", "Really call this tool, and judge its answer.")
+    ] = None,
+    profile: Annotated[Profile, typer.Option(help="Add this profile's rules.")] = Profile.local,
+    ignore: Annotated[list[str] | None, _many("RULE", "Leave out this rule.")] = None,
+    prefix: Annotated[
+        str | None, typer.Option(help="The name that hosts will give it. Default: its own.")
+    ] = None,
+    ca_file: Annotated[Path | None, typer.Option(help="Trust these certificates.")] = None,
+    allow_http: Annotated[
+        bool, typer.Option("--allow-http", help="Allow plain HTTP beyond loopback.")
+    ] = False,
+    public_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Its URL once published, if another.")
+    ] = None,
+    write: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write its Server Card, a catalog and mcp.json."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Let --write replace files.")] = False,
+    as_json: AsJson = False,
+    sarif: Annotated[bool, typer.Option("--sarif", help="Print SARIF 2.1.0.")] = False,
+    source: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The file that SARIF results point to.")
+    ] = None,
+) -> None:
+    """Find faults in a server: protocol, authorization, tool design and published documents.
+
+    No tool is called unless --call names it. The exit status is 1 if there is an error.
+
+    Examples:
+      lockgate check https://mcp.example.com/mcp --login --profile hosted
+      lockgate check --call 'get_order={"order_id": "SO-000001"}' -- python -m orders
+      lockgate check https://mcp.example.com/mcp --write public/
+    """
+    target = _target(server, header or [], env or [], ca_file, allow_http)
+    if as_json and sarif:
+        raise typer.BadParameter("give either --json or --sarif")
+    if login and not target.url:
+        raise typer.BadParameter("--login is for a URL")
+    if write and not (public_url or target.url):
+        raise typer.BadParameter("--write needs --public-url to describe a command")
+    work = Check(
+        target=target,
+        config=load_config(),
+        profile=profile.value,
+        calls=[_call(text) for text in call or ()],
+        ignore=[_rule(text) for text in ignore or ()],
+        prefix=prefix,
+        public_url=public_url and _url(public_url),
+        sign_in=functools.partial(_signed_in, target) if login else None,
+        trace=trace if OPTIONS.get().trace else None,
+    )
+    with contextlib.nullcontext() if login else output.progress("Checking"):
+        report = await work.run()
+    if sarif:
+        output.document(report.sarif(_reference(source) if source else None))
+    elif as_json:
+        output.document(report.json())
+    else:
+        _show(report)
+    if write and work.handshake:
+        documents = published.compose(public_url or target.url, work.handshake)
+        for file in published.write(write, documents, force=force):
+            output.note(f"Wrote {file}")
+    elif write:
+        output.note("Nothing was written, since there was no handshake.")
+    if report.counts["error"] or (write and not work.handshake):
+        raise typer.Exit(1)
+
+
+@contextlib.asynccontextmanager
+async def _signed_in(target: Target, net: Net) -> AsyncIterator[Credentials]:
+    """A sign-in that lasts for one check, and is then revoked."""
+    from lockgate.auth.logins import Logins
+    from lockgate.cli.login import sign_in
+
+    async with open_core() as core:
+        logins = Logins(core.store, net, core.audit, core.config.limits)
+        try:
+            await sign_in(logins, target)
+            yield logins.credentials(lambda: target, "")
+        finally:
+            await logins.logout(target, "", user=OWNER)
+            await logins.close()
+
+
+def _target(
+    words: list[str], headers: list[str], env: list[str], ca_file: Path | None, allow_http: bool
+) -> Target:
+    """The shell has had its turn, so nothing here is expanded again."""
+    first, *rest = map(variables.escape, words)
+    remote = "://" in first
+    if remote and (rest or env):
+        raise typer.BadParameter("a URL takes neither arguments nor --env")
+    if not remote and (headers or not first):
+        raise typer.BadParameter("give a URL, or after -- a command, which takes no --header")
+    entry = Entry(
+        url=_url(first) if remote else None,
+        headers=dict(_pair(text, ":", "--header") for text in headers),
+        ca_file=ca_file and variables.escape(str(ca_file)),
+        allow_http=allow_http,
+        command=None if remote else first,
+        args=tuple(rest),
+        env=dict(_pair(text, "=", "--env") for text in env),
+    )
+    # A source of its own, so that it shares no token with a declared server or another check.
+    declared = Declared("the checked server", entry, uuid.uuid4().hex, "user", str(Path.cwd()))
+    return variables.resolve(declared, {})
+
+
+def _url(text: str) -> str:
+    try:
+        urls.parse(text)
+    except ServerError as error:
+        raise typer.BadParameter(error.message) from None
+    return text
+
+
+def _pair(text: str, mark: str, flag: str) -> tuple[str, str]:
+    name, found, value = text.partition(mark)
+    if not (found and name.strip()):  # The text may be a secret, so it is not repeated.
+        raise typer.BadParameter(f"{flag} takes NAME{mark}VALUE")
+    return name.strip(), variables.escape(value.strip() if mark == ":" else value)
+
+
+def _call(text: str) -> tuple[str, wire.Json]:
+    name, _, given = text.partition("=")
+    try:
+        arguments = wire.loads((given or "{}").encode(errors="replace"), Limits().json_depth)
+    except RpcError as error:
+        raise typer.BadParameter(f"--call {one_line(name)}: {error.message}") from None
+    if type(arguments) is not dict:
+        raise typer.BadParameter(f"--call {one_line(name)}: the arguments must be a JSON object")
+    return name, arguments
+
+
+def _rule(text: str) -> str:
+    if text not in RULES:
+        (nearest,) = difflib.get_close_matches(text, RULES, n=1, cutoff=0)
+        raise typer.BadParameter(f"there is no rule {text!r}. The nearest is {nearest}")
+    return text
+
+
+def _reference(file: Path) -> str:
+    return file.as_uri() if file.is_absolute() else quote(file.as_posix())
+
+
+def _show(report: Report) -> None:
+    output.line(one_line(report.target), "bold")
+    for name, fact in report.facts.items():
+        text = ", ".join(fact) or "none" if type(fact) is list else str(fact)
+        label = {"resourceTemplates": "templates", "tokens": "tokens (about)"}.get(name, name)
+        output.line([(f"  {label:<15}", "dim"), (one_line(text), "")])
+    for id, findings in groupby(report.findings, lambda finding: finding.rule):
+        rule = RULES[id]
+        output.line()
+        output.line([(rule.severity, _STYLES[rule.severity]), (f" {id}", "bold")])
+        output.line(f"  {rule.summary}")
+        for finding in findings:
+            about = finding.subject.removeprefix("tool:").removesuffix(":")
+            output.line(f"  - {one_line(f'{about}: ' if about else '')}{one_line(finding.message)}")
+        output.line(f"  {rule.remedy}", "dim")
+    counts = [f"{n} {name}{'s' * (n != 1)}" for name, n in report.counts.items() if n]
+    ignored = f" ({report.ignored} ignored)" if report.ignored else ""
+    output.line()
+    output.line(f"{', '.join(counts) or 'No findings'}{ignored}.", "" if counts else "green")
