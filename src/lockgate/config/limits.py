@@ -49,6 +49,7 @@ class Limits(Section, frozen=True, kw_only=True):
     tools_per_server: Count = 10_000
     page_size: Count = 1000
     result_text_bytes: Count = 64 * 1024  # Where results are text only.
+    lock_bytes: Count = 64 * MIB
     cache_bytes: Count = 32 * MIB
     stream_backlog: Count = 1000  # Messages that may wait for a slow reader.
 
@@ -77,6 +78,7 @@ class Limits(Section, frozen=True, kw_only=True):
     header_bytes: Count = 64 * 1024
     streams: Count = 10_000
     stall_seconds: Seconds = 60  # For a request to arrive, and for a client to read on.
+    subscriptions: Count = 1000  # Resources that one stream may follow.
     keep_alive_seconds: Seconds = 15
     drain_seconds: Seconds = 30
 

@@ -30,9 +30,13 @@ class Change(Struct, frozen=True):
     pieces: tuple[Piece, ...]
 
     def __str__(self) -> str:
-        """As `git diff --word-diff` writes it, and safe for a terminal."""
-        marked = "".join(_BRACKETS[mark].format(text) for mark, text in self.pieces)
-        return one_line(f"{self.path}: {marked}")
+        """On one line, and safe for a terminal."""
+        return one_line(f"{self.path}: {''.join(map(marked, self.pieces))}")
+
+
+def marked(piece: Piece) -> str:
+    """As `git diff --word-diff` writes it."""
+    return _BRACKETS[piece[0]].format(piece[1])
 
 
 def words(old: Json | None, new: Json | None) -> list[Change]:

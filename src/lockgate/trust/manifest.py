@@ -102,7 +102,7 @@ def verify(
 ) -> Verified:
     """`newest` is the latest issue time that has been accepted for this endpoint."""
     manifest, key_id = read(unverified)
-    name, publisher = _publisher(key_id, url, known)
+    name, publisher = publisher_of(key_id, url, known)
     # 5. The signature covers the whole card, less itself.
     fields = dict(_fields(unverified))
     signature = fields.pop("signature")
@@ -131,7 +131,7 @@ def refusal(code: str, problem: str, remedy: str = "Tell the server's publisher.
     return TrustError(code, one_line(problem[:500]), stage="verify", remedy=remedy)
 
 
-def _publisher(key_id: str, url: str, known: Mapping[str, Publisher]) -> tuple[str, Publisher]:
+def publisher_of(key_id: str, url: str, known: Mapping[str, Publisher]) -> tuple[str, Publisher]:
     holders = [(name, p) for name, p in sorted(known.items()) if keys.key_id(p.key) == key_id]
     # 3. The key is known, and not revoked under any name.
     if not holders:

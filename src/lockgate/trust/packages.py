@@ -31,7 +31,7 @@ _SWITCH = re.compile(
     r"|offline|refresh|upgrade|reinstall|native-tls|system-certs|managed-python|no-[a-z-]+|)"
 )
 _SPEC = {
-    "npm": re.compile(r"(?P<name>(?:@[\w.-]+/)?\w[\w.-]*)(?:@(?P<version>[^/:]*))?"),
+    "npm": re.compile(r"(?P<name>(?:@[\w.-]+/)?\w[\w.-]*)(?:@(?P<version>[\w.+^~*<>= -]*))?"),
     "pypi": re.compile(r"(?P<name>\w[\w.-]*(?:\[[\w,.-]*\])?)(?P<version>[@=<>~!][^/:]*)?"),
     "image": re.compile(r"(?P<name>\w[\w.:/-]*)(?:@(?P<version>.*))?"),
 }

@@ -1,0 +1,80 @@
+"""`lockgate approve --from-lock`: show each command, ask once, and launch nothing."""
+
+import time
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from lockgate.cli import approve_view as view
+from lockgate.cli import output, prompts
+from lockgate.host import lockfile, pins
+from lockgate.host.lockfile import Lock
+from lockgate.host.server import Server
+from lockgate.model.caller import OWNER
+from lockgate.model.pin import Pin
+from lockgate.protocol.errors import LockgateError, TrustError
+from lockgate.protocol.text import command, one_line
+from lockgate.trust import diff, hints
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+
+async def adopt(core: "Core", names: list[str], yes: bool, restricted: bool) -> int:
+    """Gives the exit status."""
+    lock, status = Lock(core.config), 0
+    offered: list[tuple[Server, Pin]] = []
+    for server in [core.servers.named(name) for name in names] or _unnamed(core, lock):
+        try:
+            offered.append((server, _show(core, lock, server)))
+        except LockgateError as error:
+            output.problem(error)
+            status = max(status, error.exit_status)
+    if not offered:
+        output.note(f"There is nothing to approve from {lock.path}.")
+        return status
+    question = "Approve these, with the definitions in the lockfile?"
+    if not (yes or await prompts.confirm(question, otherwise="Read the above, then pass --yes.")):
+        raise TrustError("approval_declined", "Nothing was approved", stage="verify")
+    for server, pin in offered:
+        level = "restricted" if restricted else pin.level
+        denied = {key: it for key, it in server.approved.items() if it.level == "denied"}
+        pin = replace(pin, level=level, definitions=pin.definitions | denied)
+        pin = replace(pin, approved_by=OWNER, approved_at=time.time())
+        detail = {"endpoint": server.endpoint, "lockfile": str(lock.path)}
+        await pins.save(core, server, pin, by=OWNER, outcome=level, detail=detail)
+        output.line(f"Approved {one_line(server.name)} as {level}.", "green")
+    return status
+
+
+def _unnamed(core: "Core", lock: Lock) -> list[Server]:
+    refused = {name for name, locked in lock.servers.items() if locked.level == "denied"}
+    return [
+        server
+        for name, server in core.servers.items()
+        if lockfile.covers(core.config, server)
+        and (name in lock.servers or server.declared.scope in ("user", "project"))
+        and server.entry.enabled
+        and not (server.state == "denied" or name in refused)
+    ]
+
+
+def _show(core: "Core", lock: Lock, server: Server) -> Pin:
+    view.entry(server, core.servers.secrets)
+    if (pin := lock.pin(server)) is None or pin.level == "denied":
+        raise _differs(server, "is not approved in the lockfile")
+    if changes := diff.words(lock.servers[server.name].entry, lockfile.entry_of(server)):
+        view.words(changes)
+        raise _differs(server, "has an entry that differs from the lockfile's")
+    if server.origin != pin.origin:
+        raise _differs(server, f"is at {server.origin}, but the lockfile says {pin.origin}")
+    let_in = {key: it for key, it in pin.definitions.items() if it.level != "denied"}
+    output.line(f"  Locked as {pin.level}: {view.count(let_in)}")
+    for key, approved in let_in.items():
+        view.warn(hints.poisoning(approved.definition), f"{key} ")
+    return pin
+
+
+def _differs(server: Server, problem: str) -> TrustError:
+    remedy = f"Review it yourself with `{command('approve', server.name)}`."
+    return TrustError("lock_differs", f"{server.name} {problem}", stage="verify", remedy=remedy)

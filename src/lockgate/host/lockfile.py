@@ -1,0 +1,124 @@
+"""lockgate.lock on disk, and the pins that it stands for.
+
+It speaks only of the servers of the config file beside it, and only for entries that are exactly
+as it records them. Reading it authorises nothing: `--locked` and `approve --from-lock` do.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lockgate.config.files import Config, read_text
+from lockgate.host.server import Server
+from lockgate.model.pin import Pin
+from lockgate.policy import schemas
+from lockgate.policy.masking import Masker
+from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.wire import Json
+from lockgate.trust import lockfile, state
+from lockgate.trust.lockfile import Locked
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+# A shorter secret that turns up in a definition is more likely a word, such as "postgres".
+_TELLING_LENGTH = 12
+
+
+class Lock:
+    """The lockfile as it was when it was read."""
+
+    def __init__(self, config: Config) -> None:
+        self.path = config.lock_file
+        if not self.path.exists():
+            remedy = "Approve the servers, then run `lockgate lock`."
+            raise ConfigError("lock_missing", f"There is no {self.path}", remedy=remedy)
+        limits = config.limits
+        text = read_text(self.path, limits.lock_bytes)
+        self.servers = lockfile.loads(text, str(self.path), limits.json_depth)
+        self._config = config
+        self._pins: dict[str, tuple[object, Pin]] = {}
+
+    def __call__(self, servers: Iterable[Server]) -> None:
+        """Put its pins in place of the store's. The user's own denial still stands."""
+        for server in servers:
+            if not (server.pin and server.pin.level == "denied"):
+                server.pin = self.pin(server)
+
+    def pin(self, server: Server) -> Pin | None:
+        locked = self.servers.get(server.name)
+        if locked is None or not covers(self._config, server):
+            return None
+        basis = server.declared, server.launch
+        if server.name not in self._pins or self._pins[server.name][0] != basis:
+            self._pins[server.name] = basis, _pin(locked, server)
+        return self._pins[server.name][1]
+
+
+def covers(config: Config, server: Server) -> bool:
+    """A project's lockfile is shared, so the user's own servers stay out of it."""
+    return config.project_file is None or server.declared.scope == "project"
+
+
+def entry_of(server: Server) -> Json:
+    return lockfile.portable(server.entry, server.declared.folder, str(Path.home()))
+
+
+def write(core: "Core") -> tuple[dict[str, Locked], list[Server]]:
+    """Gives what the file now holds, and the servers that have no pin in force. Those keep what
+    the file already said of them, which a colleague may have reviewed."""
+    from lockgate.config.edit import write_atomically
+
+    path = core.config.lock_file
+    is_new = not path.exists()
+    before = {} if is_new else Lock(core.config).servers
+    servers, unapproved = {}, []
+    for name, server in core.servers.items():
+        if not covers(core.config, server):
+            continue
+        if server.pin and server.state != "changed":
+            _refuse_secrets(server)
+            servers[name] = Locked.of(server.pin, entry_of(server))
+        else:
+            unapproved.append(server)
+            if name in before:
+                servers[name] = before[name]
+    try:
+        write_atomically(path, lockfile.dumps(servers).encode())
+        if is_new:
+            path.chmod(0o644)
+    except OSError as error:
+        raise ConfigError("write_failed", f"{path} was not written: {error.strerror}") from None
+    return servers, unapproved
+
+
+def _pin(locked: Locked, server: Server) -> Pin:
+    # The two forms of an entry hide secrets differently, so only real differences carry over.
+    entry, now = state.pinned_entry(server.entry), entry_of(server)
+    for name in now.keys() | locked.entry.keys():
+        if now.get(name) != locked.entry.get(name):
+            entry[name] = [{"locked": locked.entry.get(name)}]
+    return Pin(
+        level=locked.level,
+        entry=entry,
+        origin=locked.origin,
+        launch=server.launch,
+        tls=locked.tls,
+        definitions={
+            key: approved
+            for key, approved in locked.approved().items()
+            if not (key.startswith("tool:") and schemas.broken(approved.definition))
+        },
+    )
+
+
+def _refuse_secrets(server: Server) -> None:
+    secrets = server.target.secrets if server.target else ()
+    masker = Masker(secret for secret in secrets if len(secret) >= _TELLING_LENGTH)
+    for key, approved in server.approved.items():
+        if masker.value(approved.definition) is not approved.definition:
+            raise ConfigError(
+                "lock_holds_secret",
+                f"{server.name} repeats one of its secrets in {masker.text(key)}",
+                remedy="Give that tool a `description` of your own, and approve it again.",
+            )
