@@ -34,10 +34,10 @@ async def serve(
       lockgate serve --no-auth --port 9000
       lockgate -c prod.toml serve --host 0.0.0.0 --locked
     """
+    if no_auth and not _is_loopback(host):
+        problem = f"--no-auth is only for loopback, and {host} is not a loopback address"
+        raise ConfigError("no_auth_exposed", problem, remedy="Leave out --no-auth or --host.")
     with server.bind(host, port) as listener, stop_signal() as stop:
-        if no_auth and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            problem = f"--no-auth is only for loopback, and {host} can be reached from elsewhere"
-            raise ConfigError("no_auth_exposed", problem, remedy="Leave out --no-auth or --host.")
         async with open_core(locked=locked, serving=True) as core:
             app = App(core, no_auth=no_auth, trace=tracer())
             key = None if no_auth else await app.identifier.first_key()
@@ -47,3 +47,10 @@ async def serve(
                     output.line(f"API key (shown only this once): {key}")
                     output.line("Clients send it as `Authorization: Bearer KEY`.")
                 await stop.wait()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -152,13 +152,21 @@ async def _ask_all(
         try:
             async with asyncio.timeout(seconds):
                 answers[key] = messages.unwrap(await pending.ask(session.id, method, params, emit))
-        except (RpcError, ValueError, TimeoutError) as error:
+        except RpcError as error:
             # The modern dialect has no way to answer with an error.
             if method != "elicitation/create":
-                problem = f"The client did not answer {method}: {str(error) or 'it timed out'}"
-                raise RpcError(INTERNAL_ERROR, problem, {"code": "unanswered"}) from None
+                raise _unanswered(method, error.message) from None
             answers[key] = {"action": "cancel"}
+        except TimeoutError:
+            raise _unanswered(method, f"{seconds:g} seconds passed") from None
+        except ValueError:
+            raise _unanswered(method, "no usable response came") from None
     return answers
+
+
+def _unanswered(method: str, reason: str) -> RpcError:
+    problem = f"The client did not answer {method}: {reason}"
+    return RpcError(INTERNAL_ERROR, problem, {"code": "unanswered"})
 
 
 class Changes:

@@ -1,0 +1,174 @@
+"""`lockgate call`, `read` and `prompt`: one request, down the same path as any client's."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from lockgate.cli import output, prompts, questions
+from lockgate.cli.context import AsAgent, AsJson, Locked, caller_of, open_core
+from lockgate.host.core import Core
+from lockgate.host.request import CONSENT_KEY, ERROR_KEY, SERVER_KEY, Request
+from lockgate.model.caller import Caller
+from lockgate.policy import shaping
+from lockgate.protocol import wire
+from lockgate.protocol.errors import INVALID_PARAMS, ConfigError, RpcError, TrustError
+from lockgate.protocol.wire import Json
+
+Arguments = Annotated[
+    str, typer.Option("--args", metavar="JSON", help="The arguments as an object; - reads stdin.")
+]
+Yes = Annotated[bool, typer.Option("--yes", help="Consent to this one request without asking.")]
+
+
+async def call(
+    tool: Annotated[str, typer.Argument(metavar="TOOL", help="As `lockgate tools` lists it.")],
+    arguments: Arguments = "{}",
+    yes: Yes = False,
+    agent: AsAgent = None,
+    locked: Locked = False,
+    as_json: AsJson = False,
+) -> None:
+    """Call a tool and print its result. Consent and the server's questions are asked here.
+
+    Examples:
+      lockgate call git_git_status --args '{"repo_path": "."}'
+      lockgate call files_write_file --args - --yes < arguments.json
+    """
+    async with open_core(locked=locked) as core:
+        params = {"name": tool, "arguments": _parse(core, arguments)}
+        result = await _request(core, caller_of(core, agent), "tools/call", params, yes)
+    if as_json:
+        output.document(result)
+    else:
+        show = output.note if result.get("isError") else output.line
+        show(_text(result.get("content"), result.get("structuredContent")))
+    if result.get("isError"):
+        raise typer.Exit(_status(_meta(result).get(ERROR_KEY)))
+
+
+async def read(
+    uri: Annotated[str, typer.Argument(metavar="URI")],
+    yes: Yes = False,
+    agent: AsAgent = None,
+    locked: Locked = False,
+    as_json: AsJson = False,
+) -> None:
+    """Read a resource and print its text. --json gives it exactly, binary content included.
+
+    Examples:
+      lockgate read demo://resource/dynamic/text/1
+    """
+    async with open_core(locked=locked) as core:
+        result = await _request(core, caller_of(core, agent), "resources/read", {"uri": uri}, yes)
+    if as_json:
+        output.document(result)
+    else:
+        parts = _objects(result.get("contents"))
+        output.line(_text([{"type": "resource", "resource": part} for part in parts]))
+
+
+async def prompt(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="With its server's prefix.")],
+    arguments: Arguments = "{}",
+    yes: Yes = False,
+    agent: AsAgent = None,
+    locked: Locked = False,
+    as_json: AsJson = False,
+) -> None:
+    """Get a prompt and print its messages.
+
+    Examples:
+      lockgate prompt everything_args-prompt --args '{"city": "Hue"}'
+    """
+    async with open_core(locked=locked) as core:
+        params = {"name": name, "arguments": _parse(core, arguments)}
+        result = await _request(core, caller_of(core, agent), "prompts/get", params, yes)
+    if as_json:
+        output.document(result)
+    else:
+        for turn in _objects(result.get("messages")):
+            output.line([(f"{turn.get('role')}: ", "bold"), (_text([turn.get("content")]), "")])
+
+
+def _parse(core: Core, text: str) -> Json:
+    limits = core.config.limits
+    data = text.encode(errors="surrogateescape")
+    if text == "-":
+        data = sys.stdin.buffer.read(limits.request_bytes + 1)
+    try:
+        if len(data) > limits.request_bytes:
+            raise RpcError(INVALID_PARAMS, f"It is over the limit of {limits.request_bytes} bytes")
+        value = wire.loads(data.decode("utf-8-sig").encode(), limits.json_depth)
+    except UnicodeDecodeError:
+        raise typer.BadParameter("It is not UTF-8", param_hint="--args") from None
+    except RpcError as error:
+        raise typer.BadParameter(error.message, param_hint="--args") from None
+    if type(value) is not dict:
+        raise typer.BadParameter("It must be a JSON object", param_hint="--args")
+    return value
+
+
+async def _request(core: Core, caller: Caller, method: str, params: Json, yes: bool) -> Json:
+    can_answer = yes or prompts.interactive()
+    capabilities: Json = {"elicitation": {"form": {}, "url": {}}} if can_answer else {}
+    sent = params = {**params, "_meta": {"progressToken": 1}}
+    while True:  # The host limits the rounds.
+        result = await _round(
+            core, Request(caller=caller, method=method, params=sent, capabilities=capabilities)
+        )
+        if result.get("resultType") != "input_required":
+            return result
+        ours, answers = CONSENT_KEY in _meta(result), {}
+        asker = None if ours else _meta(result).get(SERVER_KEY, "The server")
+        for key, question in result.get("inputRequests", {}).items():
+            if ours and yes:
+                answers[key] = {"action": "accept"}
+            elif prompts.interactive():
+                answers[key] = await questions.elicit(question.get("params") or {}, asker)
+            else:
+                answers[key] = {"action": "cancel"}
+        sent = {**params, "inputResponses": answers, "requestState": result["requestState"]}
+
+
+async def _round(core: Core, request: Request) -> Json:
+    waiting = f"Waiting for {request.params.get('name') or request.params['uri']}"
+    with output.progress(waiting) as say:
+
+        def notify(_method: str, params: Json) -> None:
+            total = f" of {params['total']}" if "total" in params else ""
+            say(f"{waiting}: {params.get('progress')}{total} {params.get('message') or ''}")
+
+        request.notify = notify
+        try:
+            return await core.handle(request)
+        except RpcError as error:
+            if _status(error.data) == TrustError.exit_status:
+                raise TrustError(error.data.get("code"), error.message, stage="verify") from None
+            raise
+
+
+def _status(problem: Any) -> int:
+    distrusted = type(problem) is dict and problem.get("stage") == "verify"
+    return TrustError.exit_status if distrusted else 1
+
+
+def _text(content: Any, structured: Any = None) -> str:
+    """The text of each block, and a line in place of each that has none."""
+    lines = []
+    for block in _objects(content):
+        inner = block["resource"] if type(block.get("resource")) is dict else block
+        if "data" in inner or "blob" in inner:
+            lines.append(f"[{inner.get('mimeType') or 'binary'}: see --json]")
+        else:
+            lines.append(shaping.text_of({"content": [block]}))
+    text = "\n".join(lines) if lines or structured is None else wire.text(structured)
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def _objects(value: Any) -> list[Json]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def _meta(result: Json) -> Json:
+    return result["_meta"] if type(result.get("_meta")) is dict else {}

@@ -1,0 +1,112 @@
+"""`lockgate status` and `lockgate tools`. Both answer from the store, and start no server."""
+
+import difflib
+from typing import Annotated
+
+import typer
+
+from lockgate.cli import output
+from lockgate.cli.context import AsAgent, AsJson, Locked, caller_of, open_core
+from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.text import command, one_line
+from lockgate.protocol.wire import Json
+
+_STYLES: dict[str, output.Style] = {
+    "trusted": "green",
+    "restricted": "yellow",
+    "pending": "yellow",
+    "changed": "red",
+    "needs_login": "yellow",
+    "failing": "red",
+    "unavailable": "red",
+}
+
+
+async def status(agent: AsAgent = None, locked: Locked = False, as_json: AsJson = False) -> None:
+    """Show each server's trust state and last known health, and what mends any trouble.
+
+    No server is contacted. `lockgate verify` does that.
+
+    Examples:
+      lockgate status
+      lockgate status --json
+    """
+    async with open_core(locked=locked) as core:
+        servers = core.status(caller_of(core, agent))
+    if as_json:
+        return output.document(servers)
+    if not servers:
+        return output.note("No servers yet. Find some with `lockgate discover`, or `lockgate add`.")
+    output.table(("name", "state", "health", "version", "tools", "endpoint"), map(_row, servers))
+    for server in servers:
+        for trouble in _troubles(server):
+            output.line([(f"\n{one_line(server['name'])}: ", "bold"), (trouble, "")])
+    return None
+
+
+async def tools(
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="A server, or one tool to see whole."),
+    ] = None,
+    agent: AsAgent = None,
+    locked: Locked = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the approved tools under the names that clients call them by.
+
+    Examples:
+      lockgate tools
+      lockgate tools files
+      lockgate tools files_read_text_file
+    """
+    async with open_core(locked=locked) as core:
+        caller = caller_of(core, agent)
+        catalog, servers = core.catalog(caller), core.status(caller)
+        items = catalog.shown(catalog.tools.values(), caller)
+    names = [server["name"] for server in servers]
+    one_tool = name is not None and name not in names
+    if one_tool:
+        known = [*names, *(item.exported for item in items)]
+        if not (items := [item for item in items if item.exported == name]):
+            near = difflib.get_close_matches(str(name), known, 1)
+            remedy = f"Did you mean {near[0]}?" if near else "Run `lockgate status`."
+            raise ConfigError("name_unknown", f"No server or tool is named {name}", remedy=remedy)
+    elif name is not None:
+        items = [item for item in items if item.server.name == name]
+    listed = [
+        catalog.definition(item, caller)
+        | {"server": item.server.name, "tool": item.name, "policy": item.standing.policy}
+        for item in items
+    ]
+    if as_json or one_tool:
+        output.document(listed if as_json else listed[0])
+    elif listed:
+        rows = [(it["name"], it["policy"], _summary(it)) for it in listed]
+        output.table(("name", "policy", "description"), rows)
+    for server in servers:
+        for trouble in _troubles(server) if name in (None, server["name"]) else ():
+            output.note(f"{one_line(server['name'])}: {trouble}", "yellow")
+    if not listed:
+        output.note("No tools are in service.")
+
+
+def _row(server: Json) -> list[output.Cell]:
+    state, health = ((server[it], _STYLES.get(server[it], "")) for it in ("state", "health"))
+    return [server["name"], state, health, server["version"], server["tools"], server["endpoint"]]
+
+
+def _troubles(server: Json) -> list[str]:
+    found = []
+    if failure := server["failure"]:
+        where = ", ".join(filter(None, (failure["code"], failure["stage"])))
+        found.append(f"{failure['message']} [{where}] {failure['remedy']}".rstrip())
+    if held := server["held"]:
+        shown = ", ".join(map(one_line, held[:5])) + (", ..." if len(held) > 5 else "")
+        found.append(f"{len(held)} held back ({shown}). Run `{command('approve', server['name'])}`.")
+    found += [one_line(f"{key} is withheld: {why}") for key, why in server["broken"].items()]
+    return found
+
+
+def _summary(tool: Json) -> str:
+    return str(tool.get("description") or "").strip().partition("\n")[0]
