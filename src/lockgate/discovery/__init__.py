@@ -1,0 +1,1 @@
+"""Finding servers: in config files, registries, well-known documents and pastes."""

@@ -24,6 +24,7 @@ class Declared(Struct, frozen=True):
     source: str  # A file's absolute path, "store", or a document's URL.
     scope: Scope
     folder: str = ""  # What relative paths are relative to.
+    inside: bool = False  # Found at a private address, by a source that is private too.
 
     @property
     def key(self) -> str:

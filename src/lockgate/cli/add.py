@@ -1,0 +1,283 @@
+"""`lockgate add` and `lockgate remove`."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from msgspec import structs
+
+from lockgate.cli import output, prompts
+from lockgate.cli.context import open_core
+from lockgate.cli.discover import finder_of, finish, look
+from lockgate.config.edit import ConfigDraft
+from lockgate.config.files import FILE_NAME, MAX_FILE_BYTES, Config
+from lockgate.config.variables import escape, templates, variables
+from lockgate.discovery import pastes
+from lockgate.discovery.adding import Additions, secret_prefix, secrets_of
+from lockgate.discovery.finder import preferred
+from lockgate.discovery.found import Found
+from lockgate.discovery.takeover import with_folder
+from lockgate.host.records import PINS
+from lockgate.model.candidate import Candidate, inputs_in
+from lockgate.model.server import endpoint_of
+from lockgate.net import urls
+from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.text import command, one_line
+from lockgate.store import SECRETS
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+    from lockgate.host.server import Server
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the change, and make none.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=VALUE", help="A value that is asked for; repeatable."),
+]
+
+
+async def add(
+    thing: Annotated[
+        list[str], typer.Argument(metavar="THING | -- COMMAND...", show_default=False)
+    ],
+    name: Annotated[str | None, typer.Option(help="What to call it.")] = None,
+    via: Annotated[
+        str | None, typer.Option(help="How to run a listing: remote, npm, pypi, oci or nuget.")
+    ] = None,
+    inputs: Inputs = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For a command; repeatable.")
+    ] = None,
+    header: Annotated[
+        list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="For a URL; repeatable.")
+    ] = None,
+    agent: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Give it to this agent or editor; repeatable."),
+    ] = None,
+    project: Annotated[
+        bool, typer.Option("--project", help="Write the project's lockgate.toml, not yours.")
+    ] = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Add a server to lockgate.toml. Nothing runs until it is approved.
+
+    THING is a URL, a domain, a registry name, an install link, a JSON snippet, a file, or - to
+    read one of these from stdin. Secrets go to the store, and ${VARIABLES} stay as they are.
+
+    Examples:
+      lockgate add https://mcp.example.com/mcp --header 'X-API-Key: ${CRM_KEY}'
+      lockgate add com.example/crm --via npm --agent cursor
+      lockgate add --name git -- uvx mcp-server-git
+    """
+    given = pairs(inputs, "=", "--input")
+    extra = pairs(env, "=", "--env"), pairs(header, ":", "--header")
+    async with open_core() as core:
+        chosen = [_with(one, *extra) for one in await _find(core, thing, via)]
+        if name is not None and len(chosen) > 1:
+            raise typer.BadParameter(f"--name is for one server, and this holds {len(chosen)}")
+        check_inputs(given, chosen)
+        config, agents = core.config, agent or []
+        main = ConfigDraft(config.main_file)
+        if unknown := [one for one in agents if one not in main.settings.agents]:
+            remedy = f"Declare [agents.{unknown[0]}], or run `lockgate install EDITOR`."
+            raise ConfigError("agent_unknown", f"There is no agent {unknown[0]!r}", remedy=remedy)
+        own = project and not config.explicit and _project_file(config) != main.path
+        draft = ConfigDraft(_project_file(config)) if own else main
+        others = {key for key, it in core.servers.items() if it.declared.source != str(draft.path)}
+        additions = Additions(draft, core.servers.secrets, others)
+        names = []
+        for candidate in chosen:
+            answers = await ask_inputs(candidate, given, dry_run=dry_run)
+            names.append(_add(additions, _here(candidate, draft.path), answers, name))
+        for one in agents:
+            servers = dict.fromkeys((*main.settings.agents[one].servers, *names))
+            main.set_agent(one, servers=list(servers))
+        if dry_run:
+            output.line("\n".join(filter(None, (one.diff() for one in {draft, main}))))
+            return
+        await save(core, additions)
+        main.save()
+    for added in names:
+        endpoint = one_line(endpoint_of(draft.settings.servers[added]))
+        verb = "Added" if added in additions.added else "Already there:"
+        output.line(f"{verb} {one_line(added)}: {endpoint}")
+    if additions.secrets:
+        output.note(f"Kept in the store: {', '.join(additions.secrets)}.")
+    if additions.added:
+        output.note(f"Wrote {draft.path}. Next: {command('approve', *additions.added)}")
+    if main.settings.agents and not agents:
+        output.note("An agent or editor sees it once its `servers` list names it (--agent).")
+
+
+async def remove(
+    name: Annotated[str, typer.Argument(show_default=False)], dry_run: DryRun = False
+) -> None:
+    """Remove a server, with its approval and the secrets that `add` or `install` kept for it.
+
+    Examples:
+      lockgate remove crm
+    """
+    async with open_core() as core:
+        server = core.servers.named(name)
+        if server.declared.scope not in ("user", "project"):
+            by_hand = server.declared.scope == "store"
+            problem = f"{name} is not in a file: it comes from the {server.declared.scope}"
+            remedy = "Remove it in the console." if by_hand else f"Run `{command('deny', name)}`."
+            raise ConfigError("not_in_file", problem, remedy=remedy)
+        draft = ConfigDraft(Path(server.declared.source))
+        draft.remove_server(name)
+        if dry_run:
+            output.line(draft.diff())
+            return
+        draft.save()
+        await forget(core, server)
+    output.line(f"Removed {one_line(name)} from {draft.path}.")
+
+
+def pairs(options: Sequence[str] | None, separator: str, flag: str) -> dict[str, str]:
+    parts = [option.partition(separator) for option in options or ()]
+    if not all(name.strip() and found for name, found, _ in parts):
+        raise typer.BadParameter(f"{flag} takes NAME{separator}VALUE")
+    return {name.strip(): value.strip() for name, _, value in parts}
+
+
+def check_inputs(given: Mapping[str, str], candidates: Sequence[Candidate]) -> None:
+    known = [one.name for candidate in candidates for one in candidate.inputs]
+    if unknown := given.keys() - known:
+        remedy = f"Choose from {', '.join(known)}." if known else ""
+        raise ConfigError("input_invalid", f"Nothing asks for {min(unknown)}", remedy=remedy)
+
+
+async def ask_inputs(
+    candidate: Candidate, given: Mapping[str, str], *, dry_run: bool = False
+) -> dict[str, str]:
+    """The answers: those given, and the user's own to the required inputs that remain."""
+    answers = {one.name: given[one.name] for one in candidate.inputs if one.name in given}
+    for one in () if dry_run else candidate.missing:
+        about = ", ".join(filter(None, (one.description[:200], " | ".join(one.choices))))
+        question = f"{candidate.name} needs {one.name}{f' ({about})' if about else ''}:"
+        while not answers.get(one.name):
+            otherwise = f"Pass --input {one.name}=VALUE."
+            answers[one.name] = await prompts.ask(question, otherwise=otherwise, hidden=one.secret)
+    for one in candidate.inputs:
+        answer = answers.get(one.name)
+        if answer is not None and one.choices and answer not in one.choices and "${" not in answer:
+            problem = f"{one.name} must be one of {', '.join(one.choices)}"
+            raise ConfigError("input_invalid", problem)
+    return answers
+
+
+async def save(core: "Core", additions: Additions) -> None:
+    """Secrets first, so that a running gateway never sees an entry without its own."""
+    for key, value in additions.secrets.items():
+        await core.store.put(SECRETS, key, value)
+    additions.draft.save()
+
+
+async def forget(core: "Core", server: "Server") -> None:
+    """Clear what the store holds for a server that has left its file."""
+    others = (one.entry for one in core.servers.values() if one is not server)
+    unused = secrets_of(server.entry) - {key for entry in others for key in secrets_of(entry)}
+    for key in unused:
+        if key.startswith(secret_prefix(server.name)):  # Not one that the user set themselves.
+            await core.store.delete(SECRETS, key)
+    await core.store.delete(PINS, server.key)
+
+
+async def _find(core: "Core", words: list[str], via: str | None) -> list[Candidate]:
+    """One way to run each server that the words stand for."""
+    finder = finder_of(core)
+    with output.progress("Looking"):
+        if len(words) > 1 or (shutil.which(words[0]) and not re.search(r"\.(json|toml)", words[0])):
+            found = Found([pastes.command(words)])
+        elif words == ["-"]:
+            found = await finder.locate(_read_stdin())
+        else:
+            found = await look(finder, words[0])
+    finish(found)
+    if not found.candidates:
+        remedy = "If you have its MCP endpoint, give that whole URL."
+        raise ConfigError("not_found", "No server was found there", stage="locate", remedy=remedy)
+    listings: dict[tuple[str, str], list[Candidate]] = {}
+    for one in found.candidates:
+        listings.setdefault((one.name, one.sources[0].project or ""), []).append(one)
+    chosen = []
+    for ways in listings.values():
+        if not (fitting := [way for way in ways if via in (None, way.via)]):
+            offered = ", ".join(dict.fromkeys(way.via for way in ways if way.via)) or "no choice"
+            raise typer.BadParameter(f"{ways[0].name} has no {via}; it offers {offered}")
+        one = preferred(fitting)
+        if len(listings) > 1 and (one.problem or not one.enabled):
+            output.note(f"Left out {one_line(one.name)}: {one.problem or 'it is disabled'}")
+            continue
+        url = one.entry().url
+        if url and found.site and not variables(url):
+            # Once in the file, it counts as an address that the user wrote.
+            await core.manifests.vouches(found.site, url)
+        for note in one.notes:
+            output.note(f"{one_line(one.name)}: {note}", "yellow")
+        chosen.append(one)
+    if not chosen:
+        raise ConfigError("not_addable", "None of its servers can be added", stage="locate")
+    return chosen
+
+
+def _read_stdin() -> str:
+    try:
+        if len(data := sys.stdin.buffer.read(MAX_FILE_BYTES + 1)) <= MAX_FILE_BYTES:
+            return data.decode("utf-8-sig")
+        problem = f"is larger than the limit of {MAX_FILE_BYTES} bytes"
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 (PowerShell writes UTF-16)"
+    raise ConfigError("paste_invalid", f"The input {problem}", stage="locate")
+
+
+def _with(candidate: Candidate, env: dict[str, str], headers: dict[str, str]) -> Candidate:
+    form = candidate.form
+    assert form  # _find has raised for a candidate without one.
+    if (env and form.url) or (headers and form.command):
+        raise typer.BadParameter("--env is for a command, and --header for a URL")
+    form = structs.replace(form, env=form.env | env, headers=form.headers | headers)
+    used = {name for _, template in templates(form) for name in inputs_in(template)}
+    inputs = tuple(one for one in candidate.inputs if one.name in used)
+    return structs.replace(candidate, form=form, inputs=inputs)
+
+
+def _here(candidate: Candidate, file: Path) -> Candidate:
+    """A command that names something in this folder must go on running in it."""
+    source, form = candidate.sources[0], candidate.form
+    if source.vector == "config":
+        return with_folder(candidate)
+    if source.vector != "paste" or not form or not form.command or form.cwd:
+        return candidate
+    words = [*form.args, form.command] if re.search(r"[\\/]", form.command) else form.args
+    here = Path.cwd()
+    if here == file.parent or not any(os.path.exists(w) and not os.path.isabs(w) for w in words):  # noqa: PTH110, PTH117
+        return candidate
+    folder = here.relative_to(file.parent) if here.is_relative_to(file.parent) else here
+    return structs.replace(candidate, form=structs.replace(form, cwd=escape(str(folder))))
+
+
+def _add(
+    additions: Additions, candidate: Candidate, answers: Mapping[str, str], name: str | None
+) -> str:
+    listed = candidate.via or "/" in candidate.name
+    wanted = name or (pastes.short_name(candidate.name) if listed else candidate.name)
+    added = additions.add(candidate, answers, [wanted], reuse=name is None)
+    if name and added != name:
+        remedy = f"Choose another, or run `{command('remove', name)}`."
+        raise ConfigError("name_taken", f"A server is already named {name}", remedy=remedy)
+    url = additions.draft.settings.servers[added].url
+    if url and not variables(url):
+        urls.parse(url)
+    return added
+
+
+def _project_file(config: Config) -> Path:
+    return config.project_file or Path.cwd().resolve() / FILE_NAME

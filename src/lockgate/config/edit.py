@@ -1,0 +1,231 @@
+"""Changing files that belong to the user.
+
+Invariants:
+- A file that did not parse is never written, and neither is one that changed since it was read.
+- A reader sees the whole old file or the whole new one, and a backup holds the old one.
+- Comments, placeholders, line ends and permissions stay as they were.
+"""
+
+import difflib
+import os
+import re
+import shutil
+import tempfile
+import tomllib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomlkit
+
+from lockgate.config.files import read_text
+from lockgate.config.parse import parse
+from lockgate.model.entry import Entry
+from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.wire import Json
+
+_HEADER = re.compile(r"^[ \t]*\[[^\n]*", re.MULTILINE)
+
+
+class Draft:
+    """A file's text, changed in memory until it is saved. The file need not exist."""
+
+    def __init__(self, path: Path, backup: Path | None = None) -> None:
+        self.path = path
+        self.backup = backup or path.with_name(f"{path.name}.lockgate-backup")
+        self.before = self.text = _text_or_nothing(path)
+        self.backed_up = False
+        self._saved = False
+
+    def diff(self) -> str:
+        old, new = self.before.splitlines(), self.text.splitlines()
+        return "\n".join(
+            difflib.unified_diff(old, new, str(self.path), str(self.path), n=0, lineterm="")
+        )
+
+    def save(self) -> None:
+        if self.text == self.before:
+            return
+        try:
+            if _text_or_nothing(self.path) != self.before:
+                raise _unwritten(self.path, "it changed meanwhile", "Run the command again.")
+            data = self.text.encode()
+            if self.path.exists() and not self._saved:
+                write_atomically(self.backup, self.path.read_bytes())
+                self.backed_up = True
+            write_atomically(
+                self.path.resolve(), data
+            )  # Through a link, as into a dotfiles folder.
+        except (OSError, UnicodeError) as error:
+            raise _unwritten(self.path, str(error)) from None
+        self.before, self._saved = self.text, True
+
+
+class ConfigDraft(Draft):
+    """A lockgate.toml. It is valid after every change."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.settings = parse(self.text, str(path))
+
+    def add_server(self, name: str, entry: Entry) -> None:
+        self._become(toml_put(self.text, ("servers", name), msgspec.to_builtins(entry)))
+
+    def remove_server(self, name: str) -> None:
+        self._become(toml_cut(self.text, ("servers",), [name])[0])
+        for agent, table in self.settings.agents.items():
+            if name in table.servers:
+                self.set_agent(agent, servers=[one for one in table.servers if one != name])
+
+    def set_agent(self, name: str, **values: Any) -> None:
+        if name not in self.settings.agents:
+            self._become(toml_put(self.text, ("agents", name), values))
+            return
+        for key, value in values.items():
+            self._become(toml_put(self.text, ("agents", name, key), value))
+
+    def remove_agent(self, name: str) -> None:
+        self._become(toml_cut(self.text, ("agents",), [name])[0])
+
+    def _become(self, text: str) -> None:
+        self.settings, self.text = parse(text, str(self.path)), text
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A new file is for its owner alone; one that is replaced keeps its permissions."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    scratch = Path(name)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(handle)
+        if path.exists():
+            shutil.copymode(path, scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def toml_table(keys: Sequence[str], values: Json) -> str:
+    """One table as text, with the tables inside it written inline."""
+    lines = [f"[{'.'.join(map(_key, keys))}]"]
+    lines += (f"{_key(key)} = {_value(value)}" for key, value in values.items())
+    return "\n".join(lines) + "\n"
+
+
+def toml_put(text: str, keys: Sequence[str], value: Any, spelled: str | None = None) -> str:
+    """Set a value. A new table goes at the end, as `spelled` if that is given."""
+
+    def change(document: Any) -> None:
+        for key in keys[:-1]:
+            document = document.setdefault(key, {})
+        document[keys[-1]] = value
+
+    plain = text.replace("\r\n", "\n")
+    if type(value) is dict:
+        gap = "" if not plain or plain.endswith("\n\n") else "\n" if plain[-1] == "\n" else "\n\n"
+        plain += gap + (spelled or toml_table(keys, value)).replace("\r\n", "\n")
+    return _checked(text, plain, change)
+
+
+def toml_cut(text: str, path: Sequence[str], keys: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """Remove tables of the table at `path`. Returns the rest, and each one's own text."""
+    table = tomllib.loads(text)
+    for key in path:
+        table = table.get(key, {})
+    taken = dict.fromkeys((key for key in keys if key in table), "")
+
+    def change(document: Any) -> None:
+        for key in path if taken else ():
+            document = document[key]
+        for key in taken:
+            del document[key]
+
+    plain = text.replace("\r\n", "\n")
+    starts = [(m.start(), found) for m in _HEADER.finditer(plain) if (found := _keys_of(m[0]))]
+    ends = [start for start, _ in starts] + [len(plain)]
+    kept = [plain[: ends[0]]]
+    for (start, found), end in zip(starts, ends[1:], strict=True):
+        lines = plain[start:end].splitlines(keepends=True)
+        if len(found) > len(path) and found[: len(path)] == [*path] and found[len(path)] in taken:
+            # Comments at a table's end are about what comes next.
+            last = max(n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
+            taken[found[len(path)]] += "".join(lines[: last + 1]).removesuffix("\n") + "\n"
+            lines = ["".join(lines[last + 1 :]).lstrip("\n")]
+        kept += lines
+    rest = "".join(kept)
+    if rest.endswith("\n\n") and not plain.endswith("\n\n"):
+        rest = rest[:-1]
+    for key, spelled in taken.items():
+        if not _says(spelled, _nested([*path, key], table[key])):
+            taken[key] = toml_table([*path, key], table[key])
+    return _checked(text, rest, change), taken
+
+
+def _checked(text: str, attempt: str, change: Callable[[Any], None]) -> str:
+    """`attempt`, which moves whole lines, if it makes exactly that change. Inline tables and
+    dotted keys are left to tomlkit, which would move the comments around an ordinary table."""
+    wanted = tomllib.loads(text)
+    change(wanted)
+    if not _says(attempt, wanted):
+        document = tomlkit.parse(text.replace("\r\n", "\n"))
+        change(document)
+        if not _says(attempt := document.as_string(), wanted):
+            raise ConfigError("write_failed", "This change to a TOML file must be made by hand")
+    return attempt.replace("\n", "\r\n") if "\r\n" in text else attempt
+
+
+def _says(text: str, document: Json) -> bool:
+    try:
+        return bool(_bare(tomllib.loads(text)) == _bare(document))
+    except tomllib.TOMLDecodeError:
+        return False
+
+
+def _bare(document: Json) -> Any:
+    """Comparable: without the empty top-level table that a removal may leave or take."""
+    return msgspec.json.decode(msgspec.json.encode({k: v for k, v in document.items() if v != {}}))
+
+
+def _nested(keys: Sequence[str], value: Any) -> Any:
+    return {keys[0]: _nested(keys[1:], value)} if keys else value
+
+
+def _keys_of(header: str) -> list[str]:
+    try:
+        table: Any = tomllib.loads(header)
+    except tomllib.TOMLDecodeError:  # A line of a longer array.
+        return []
+    keys = []
+    while type(table) is dict and table:
+        ((key, table),) = table.items()
+        keys.append(key)
+    return keys
+
+
+def _key(key: str) -> str:
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _value(key)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, str):  # JSON's escapes are TOML 1.0's; tomlkit would write \e.
+        try:
+            return msgspec.json.encode(value).decode().replace("\x7f", "\\u007f")
+        except UnicodeError:
+            raise ConfigError("write_failed", f"{value!r} is not valid Unicode") from None
+    return str(tomlkit.item(value).as_string())
+
+
+def _text_or_nothing(path: Path) -> str:
+    return read_text(path) if path.exists() else ""
+
+
+def _unwritten(path: Path, problem: str, remedy: str = "") -> ConfigError:
+    return ConfigError("write_failed", f"{path} was not written: {problem}", remedy=remedy)

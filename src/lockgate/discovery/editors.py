@@ -1,0 +1,225 @@
+"""The editors whose servers Lockgate can read and take over, described as data.
+
+In a path, `~` is the home folder, `{app}` the platform's folder for application settings,
+`{xdg}` is ~/.config even on macOS, and any other `{NAME}` an environment variable. A path whose
+variable is unset does not apply.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.wire import Json
+
+Keys = tuple[str, ...]
+# Beside ${NAME}, ${env:NAME}, ${NAME:-default} and ${input:ID}, which are read in every file:
+# "shell" is ${NAME} expanded by the editor itself, "bare" $NAME and %NAME%, "file" ${file:PATH},
+# and "braces" {env:NAME} and {file:PATH}.
+Syntax = Literal["shell", "bare", "file", "braces"]
+
+
+class Editor(Struct, frozen=True, kw_only=True):
+    id: str
+    title: str
+    user_files: tuple[str, ...]  # A new one is made at the first whose folder exists.
+    project_files: tuple[str, ...] = ()
+    # Where servers are kept in those files. New ones go under the first, unless another is in use.
+    tables: tuple[Keys, ...] = (("mcpServers",),)
+    syntax: tuple[Syntax, ...] = ()
+    untyped_url: Literal["auto", "http", "sse"] = "auto"
+    timeout_unit: float = 1  # In seconds.
+    local: Json = {}  # What a local server's entry must hold beside its command.
+    command_list: bool = False  # The program and its arguments are one list.
+    env_key: str = "env"
+    # How Lockgate's entry hands on a variable, since editors pass few of their own accord: a
+    # template for `env`, or the key of a list of names. None: the editor has no way.
+    forward: str | None = "${env:NAME}"
+    switches: str | None = None  # A file of {NAME: {"enabled": false}}, beside the user's.
+
+
+_CODE_STORAGE = "{app}/Code/User/globalStorage"
+
+EDITORS = {
+    editor.id: editor
+    for editor in (
+        Editor(
+            id="claude-desktop",
+            title="Claude Desktop",
+            user_files=(
+                "{LOCALAPPDATA}/Packages/Claude_pzs8sxrjxfjjc/LocalCache/Roaming/Claude"
+                "/claude_desktop_config.json",
+                "{app}/Claude/claude_desktop_config.json",
+            ),
+            forward=None,
+        ),
+        Editor(
+            id="claude-code",
+            title="Claude Code",
+            user_files=("{CLAUDE_CONFIG_DIR}/.claude.json", "~/.claude.json"),
+            project_files=(".mcp.json",),
+            syntax=("shell",),
+            timeout_unit=0.001,
+            forward="${NAME:-}",
+            local={"type": "stdio"},
+        ),
+        Editor(
+            id="cursor",
+            title="Cursor",
+            user_files=("~/.cursor/mcp.json",),
+            project_files=(".cursor/mcp.json",),
+        ),
+        Editor(
+            id="vscode",
+            title="VS Code",
+            user_files=(
+                "{app}/Code/User/mcp.json",
+                "{app}/Code - Insiders/User/mcp.json",
+                "~/.vscode-server/data/User/mcp.json",
+                "{app}/Code/User/settings.json",
+            ),
+            project_files=(".vscode/mcp.json", ".vscode/settings.json"),
+            tables=(("servers",), ("mcp", "servers")),
+            local={"type": "stdio"},
+        ),
+        Editor(
+            id="copilot",
+            title="Copilot",
+            user_files=("{COPILOT_HOME}/mcp-config.json", "~/.copilot/mcp-config.json"),
+            project_files=(".mcp.json",),
+            syntax=("shell",),
+            timeout_unit=0.001,
+            forward="${NAME:-}",
+            local={"type": "stdio", "tools": ["*"]},
+        ),
+        Editor(
+            id="windsurf",
+            title="Windsurf",
+            user_files=(
+                "~/.codeium/windsurf/mcp_config.json",
+                "~/.codeium/mcp_config.json",
+                "{xdg}/devin/mcp_config.json",
+            ),
+            project_files=(".devin/mcp_config.json",),
+            syntax=("file",),
+        ),
+        Editor(
+            id="gemini",
+            title="Gemini CLI",
+            user_files=("~/.gemini/settings.json",),
+            project_files=(".gemini/settings.json",),
+            syntax=("shell", "bare"),
+            timeout_unit=0.001,
+            forward="${NAME:-}",
+            switches="~/.gemini/mcp-server-enablement.json",
+        ),
+        Editor(
+            id="codex",
+            title="Codex",
+            user_files=("{CODEX_HOME}/config.toml", "~/.codex/config.toml"),
+            project_files=(".codex/config.toml",),
+            tables=(("mcp_servers",),),
+            forward="env_vars",
+            untyped_url="http",
+        ),
+        Editor(
+            id="zed",
+            title="Zed",
+            user_files=("{APPDATA}/Zed/settings.json", "{xdg}/zed/settings.json"),
+            project_files=(".zed/settings.json",),
+            tables=(("context_servers",),),
+            forward=None,
+            untyped_url="http",
+        ),
+        Editor(
+            id="cline",
+            title="Cline",
+            user_files=(
+                f"{_CODE_STORAGE}/saoudrizwan.claude-dev/settings/cline_mcp_settings.json",
+                "~/.cline/data/settings/cline_mcp_settings.json",
+            ),
+            untyped_url="sse",
+        ),
+        Editor(
+            id="roo",
+            title="Roo Code",
+            user_files=(f"{_CODE_STORAGE}/rooveterinaryinc.roo-cline/settings/mcp_settings.json",),
+            project_files=(".roo/mcp.json",),
+        ),
+        Editor(
+            id="opencode",
+            title="OpenCode",
+            user_files=("~/.config/opencode/opencode.json", "~/.config/opencode/opencode.jsonc"),
+            project_files=("opencode.json", "opencode.jsonc"),
+            tables=(("mcp",), ("mcp", "servers")),
+            syntax=("braces",),
+            timeout_unit=0,  # Its plain `timeout` is for starting, not for calls.
+            local={"type": "local"},
+            command_list=True,
+            env_key="environment",
+            forward="{env:NAME}",
+        ),
+    )
+}
+
+# A file or a snippet whose editor is not known. The unit of its `timeout` is not known either.
+UNKNOWN = Editor(
+    id="",
+    title="an editor",
+    user_files=(),
+    tables=tuple(dict.fromkeys(table for editor in EDITORS.values() for table in editor.tables)),
+    syntax=("braces",),
+    timeout_unit=0,
+)
+
+
+def named(name: str) -> Editor:
+    spelled = re.sub("[^a-z]", "", name.lower())
+    for editor in EDITORS.values():
+        if spelled in (editor.id.replace("-", ""), editor.title.lower().replace(" ", "")):
+            return editor
+    remedy = f"Choose from {', '.join(EDITORS)}."
+    raise ConfigError("editor_unknown", f"There is no editor named {name}", remedy=remedy)
+
+
+def owner(path: Path) -> tuple[Editor, Path | None]:
+    """The editor that a file belongs to, judged by where it is, and its project if it has one."""
+    for editor in EDITORS.values():
+        if path in user_files(editor):
+            return editor, None
+    for editor in EDITORS.values():
+        for name in editor.project_files:
+            if path.match(name):
+                return editor, path.parents[name.count("/")]
+    return UNKNOWN, path.parent
+
+
+def user_files(editor: Editor) -> list[Path]:
+    return list(dict.fromkeys(filter(None, map(expand, editor.user_files))))
+
+
+def project_files(editor: Editor, folder: Path) -> list[tuple[Path, Path]]:
+    """The editor's files in the nearest folder at or above `folder` that has one, each with it."""
+    own = user_files(editor)
+    for project in (folder, *folder.parents):
+        paths = (project / name for name in editor.project_files)
+        if found := [(path, project) for path in paths if path not in own and path.is_file()]:
+            return found
+    return []
+
+
+def expand(template: str) -> Path | None:
+    home = Path.home()
+    xdg = os.environ.get("XDG_CONFIG_HOME") or str(home / ".config")
+    folders = {"app": xdg, "xdg": xdg, "~": str(home)}
+    if sys.platform == "darwin":
+        folders |= {"app": str(home / "Library/Application Support"), "xdg": str(home / ".config")}
+    elif sys.platform == "win32":
+        folders |= dict.fromkeys(("app", "xdg"), os.environ.get("APPDATA", ""))
+    first, _, rest = template.partition("/")
+    root = folders.get(first.strip("{}")) or os.environ.get(first.strip("{}"))
+    return Path(root, rest).absolute() if root else None

@@ -1,0 +1,151 @@
+"""The four vectors behind one door: what the CLI and the console ask."""
+
+import asyncio
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec import structs
+
+from lockgate.config.files import Config, read_text
+from lockgate.config.parse import parse
+from lockgate.config.schema import Registry
+from lockgate.config.variables import Expander
+from lockgate.discovery import configs, documents, editors, pastes, registry, wellknown
+from lockgate.discovery.found import Found
+from lockgate.discovery.manifests import Manifests, Site
+from lockgate.discovery.registry import RegistryClient
+from lockgate.discovery.wellknown import Visit
+from lockgate.model.candidate import Candidate, Source
+from lockgate.net import urls
+from lockgate.protocol.errors import ConfigError, LockgateError
+
+_LISTING = re.compile(r"([a-zA-Z0-9-]+\.[a-zA-Z0-9.-]+/[a-zA-Z0-9._-]+)(?:@(\S+))?")
+_DOMAIN = re.compile(r"(?:localhost|(?:[\w-]+\.)+[\w-]+|\[[0-9a-f:]+\])(?::[0-9]+)?/?")
+_FILE = re.compile(r"\S*\.(?:jsonc?|toml)")
+
+
+class Finder:
+    def __init__(
+        self,
+        config: Config,
+        manifests: Manifests,
+        secrets: Mapping[str, str],
+        *,
+        retry: bool = True,
+    ) -> None:
+        self._config = config
+        self._manifests = manifests
+        self._secrets = secrets
+        self._retry = retry
+
+    def files(self, folder: Path) -> Found:
+        """What lockgate.toml and every editor's files hold, for a user in `folder`."""
+        parts = []
+        for declared in self._config.servers.values():
+            project = declared.folder if declared.scope == "project" else None
+            parts.append(
+                Found(configs.own({declared.name: declared.entry}, declared.source, project))
+            )
+        for editor in editors.EDITORS.values():
+            files, errors = configs.scan(editor, folder)
+            parts.append(Found([one for file in files for one in file.candidates], errors))
+        found = Found.of(parts)
+        errors = {str(error): error for error in found.errors}  # Some editors share a file.
+        return Found(found.candidates, list(errors.values()))
+
+    async def locate(self, text: str) -> Found:
+        """The servers that a paste stands for. It never reads a file."""
+        text = text.removeprefix("\ufeff").strip()
+        if pastes.is_link(text):
+            return Found(pastes.link(text))
+        if pastes.is_snippet(text):
+            return Found(pastes.snippet(text))
+        if re.match(r"(?i)https?://", text):
+            return await self._url(text)
+        if listing := _LISTING.fullmatch(text):
+            return await self._listing(listing[1], listing[2] or "latest")
+        if _FILE.fullmatch(text):
+            raise ConfigError("config_invalid", f"{text}: there is no such file", stage="locate")
+        if _DOMAIN.fullmatch(text):
+            return await self.domain(text)
+        return Found([pastes.command_line(text)])
+
+    def file(self, path: Path) -> Found:
+        """Every entry of a config file or a saved manifest, duplicates included."""
+        text, place = read_text(path), str(path)
+        document = configs.parse(text, place, toml=path.suffix == ".toml")
+        if path.suffix == ".toml" and (path.name == "lockgate.toml" or "servers" in document):
+            return Found(configs.own(parse(text, place).servers, place, None))
+        if documents.is_manifest(document):
+            return Found(documents.saved(document, Source("well_known", place)))
+        return Found(configs.read(path, *editors.owner(path)).candidates)
+
+    async def search(self, words: Sequence[str], limit: int) -> Found:
+        async def ask(settings: Registry) -> Found:
+            try:
+                listings = await self._client(settings).search(words, limit)
+            except LockgateError as error:
+                return Found(errors=[error])
+            return Found([one for ways in listings for one in ways])
+
+        registries = registry.configured(self._config).values()
+        return Found.of(await asyncio.gather(*map(ask, registries)))
+
+    async def domain(self, domain: str) -> Found:
+        try:
+            return await self._visit(wellknown.site_url(domain)).domain()
+        except LockgateError as error:
+            error.endpoint = error.endpoint or domain
+            return Found(errors=[error])
+
+    async def watched(self, settings: Registry) -> Found:
+        """The listings that a registry's `watch` names, each by its first usable way to run."""
+        try:
+            client = self._client(settings)
+            listings = await asyncio.gather(*map(client.matching, settings.watch))
+        except LockgateError as error:
+            return Found(errors=[error])
+        best = {ways[0].name: preferred(ways) for matched in listings for ways in matched}
+        return Found(list(best.values()), [], client.site, client.fresh_for())
+
+    async def _url(self, url: str) -> Found:
+        pasted = pastes.url(url)
+        if "${" in url:
+            return Found([pasted])
+        parsed, visit = urls.parse(url), self._visit(url, retry=False)
+        if re.search(r"/\.well-known/|\.json$|/server-card$", parsed.path):
+            return await visit.document()
+        if parsed.path == "/" and not parsed.query and (site := await visit.domain()).candidates:
+            return site
+        # A card only adds to what the user wrote, so having none is no failure.
+        for one in (await visit.endpoint()).candidates:
+            if one.form and one.form.url and one.form.url.rstrip("/") == url.rstrip("/"):
+                sources = (*one.sources, *pasted.sources)
+                return Found([structs.replace(one, sources=sources)])
+        return Found([pasted])
+
+    async def _listing(self, name: str, version: str) -> Found:
+        # In order, and a failure ends it: a name that a private registry may hold must not be
+        # taken from the next.
+        for settings in registry.configured(self._config).values():
+            client = self._client(settings)
+            if ways := await client.get(name, version):
+                return Found(ways, site=client.site)
+        remedy = f"Look with `lockgate search`. If you meant a URL, write https://{name}."
+        raise ConfigError("not_found", f"No registry lists {name}", stage="locate", remedy=remedy)
+
+    def _client(self, settings: Registry) -> RegistryClient:
+        folder = self._config.main_file.parent
+        return RegistryClient(self._manifests, settings, folder, self._secrets, retry=self._retry)
+
+    def _visit(self, url: str, *, retry: bool = True) -> Visit:
+        expand = Expander(str(self._config.main_file.parent), self._secrets)
+        ca_file = self._config.settings.discovery.ca_file
+        site = Site(url, ca_file=ca_file and expand.path(ca_file))
+        return Visit(self._manifests, site, retry=retry and self._retry)
+
+
+def preferred(ways: Sequence[Candidate]) -> Candidate:
+    """The first way to run a listing that works, and that needs nothing if there is one."""
+    return min(ways, key=lambda one: (one.problem is not None, bool(one.missing)))

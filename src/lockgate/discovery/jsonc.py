@@ -1,0 +1,136 @@
+"""JSON with comments and trailing commas, read and edited in place.
+
+Comments and trailing commas are blanked with spaces, so every offset in the blanked text is also
+right in the original: errors get the true line and column, and an edit touches only its member.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'  # An open one matches too, so nothing is scanned twice.
+_COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*(?s:.*?)\*/)|/\*(?s:.*)")
+_TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[}}\]])")
+_GAP = re.compile(r"[\s,:]*")
+_decode = json.JSONDecoder().raw_decode
+
+
+class _Member(NamedTuple):
+    key: str
+    start: int
+    value: int
+    end: int
+
+
+def loads(text: str) -> Any:
+    """Raises ValueError, with the line and column. A file of only comments is an empty object."""
+    plain = _plain(text)
+    try:
+        return json.loads(plain) if plain.strip() else {}
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def cut(text: str, path: Sequence[str], keys: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """Remove members of the object at `path`. Returns the rest, and each value's own text."""
+    uncommented, plain = _blank(_COMMENT, text), _plain(text)
+    opening, rest = _descend(plain, path)
+    members = list(_members(plain, opening)) if not rest else []
+    taken, spans = {}, []
+    for member in members:
+        if member.key in keys:
+            taken[member.key] = text[member.value : member.end]
+            spans.append(_with_line(text, member.start, member.end))
+            if (comma := _comma_after(uncommented, member.end)) is not None:
+                spans.append((comma, comma + 1))
+    kept = [member for member in members if member.key not in keys]
+    # The new last member ends as the old one did, so that plain JSON stays plain.
+    lost_last = kept and kept[-1] != members[-1]
+    if lost_last and _comma_after(uncommented, members[-1].end) is None:
+        comma = uncommented.index(",", kept[-1].end)
+        spans.append((comma, comma + 1))
+    pieces, position = [], 0
+    for start, end in sorted(spans):
+        pieces.append(text[position:start])
+        position = max(position, end)
+    return "".join(pieces) + text[position:], taken
+
+
+def put(text: str, path: Sequence[str], key: str, value: Any, *, raw: bool = False) -> str:
+    """Set a member of the object at `path`, which is made if need be. `raw`: `value` is text."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    if not _plain(text).strip():
+        text += f"{newline if text.strip() else ''}{{}}{newline}"
+    text = cut(text, path, [key])[0]
+    plain = _plain(text)
+    opening, rest = _descend(plain, path)
+    if rest:
+        return put(put(text, path[: -len(rest)], rest[0], {}), path, key, value, raw=raw)
+    members = list(_members(plain, opening))
+    closing = plain.index("}", members[-1].end if members else opening)
+    first_indent = re.search(r'^([ \t]+)"', plain, re.MULTILINE)
+    step = first_indent[1] if first_indent else "  "
+    outer = step * len(path)
+    if not raw:
+        value = json.dumps(value, indent=step).replace("\n", newline + outer + step)
+    member = f"{newline}{outer}{step}{json.dumps(key)}: {value}"
+    head = text[:closing].rstrip()
+    tail = text[len(head) :] if "\n" in text[len(head) : closing] else None
+    if members:
+        end = members[-1].end
+        if _comma_after(_blank(_COMMENT, text), end) is None:
+            head = f"{head[:end]},{head[end:]}"
+        else:
+            member += ","
+    return head + member + (tail or newline + outer + text[closing:])
+
+
+def _plain(text: str) -> str:
+    return _blank(_TRAILING_COMMA, _blank(_COMMENT, text))
+
+
+def _blank(pattern: re.Pattern[str], text: str) -> str:
+    return pattern.sub(lambda match: re.sub(".", " ", match[0]) if match[1] else match[0], text)
+
+
+def _members(plain: str, opening: int) -> Iterator[_Member]:
+    start = _skip(plain, opening + 1)
+    while plain.startswith('"', start):
+        key, after = _decode(plain, start)
+        value = _skip(plain, after)
+        end = _decode(plain, value)[1]
+        yield _Member(key, start, value, end)
+        start = _skip(plain, end)
+
+
+def _descend(plain: str, path: Sequence[str]) -> tuple[int, Sequence[str]]:
+    """Where the deepest object along `path` opens, and the keys that are missing below it."""
+    opening = _skip(plain, 0)
+    for depth, key in enumerate(path):
+        inner = {member.key: member.value for member in _members(plain, opening)}.get(key)
+        if inner is None or plain[inner] != "{":
+            return opening, path[depth:]
+        opening = inner
+    return opening, ()
+
+
+def _skip(plain: str, position: int) -> int:
+    gap = _GAP.match(plain, position)
+    return gap.end() if gap else position
+
+
+def _comma_after(uncommented: str, position: int) -> int | None:
+    found = uncommented.find(",", position, _skip(uncommented, position))
+    return found if found >= 0 else None
+
+
+def _with_line(text: str, start: int, end: int) -> tuple[int, int]:
+    """A member's span, widened to whole lines where it has them to itself."""
+    left = start
+    while text[left - 1] in " \t":
+        left -= 1
+    right = re.compile(r"[ \t,]*+\r?\n").match(text, end)
+    return (left, right.end()) if right and text[left - 1] == "\n" else (start, end)

@@ -1,0 +1,176 @@
+"""Replacing an editor's servers with one entry for Lockgate, and putting them back.
+
+Each list of servers (the user's, a project's) gets an agent and an entry of its own, so that a
+project's servers are still offered only in that project. A receipt holds what was taken out.
+"""
+
+import hashlib
+import itertools
+import os
+import re
+import shutil
+import sys
+import sysconfig
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from lockgate.config import edit
+from lockgate.config.files import Config, data_folder
+from lockgate.config.variables import escape, templates, variables
+from lockgate.discovery import configs, editors, jsonc
+from lockgate.discovery.configs import Table
+from lockgate.discovery.editors import Editor, Keys
+from lockgate.model.candidate import Candidate
+from lockgate.model.entry import Entry
+from lockgate.protocol.wire import Json
+from lockgate.store import Table as StoreTable
+
+# These say where Lockgate's own files are, so the editor's entry repeats their values.
+_PLACES = ("LOCKGATE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
+_STORE_KEY = ("LOCKGATE_SECRET_KEY", "DBUS_SESSION_BUS_ADDRESS")
+
+
+class Taken(Struct):
+    """One list of servers that Lockgate stands in for."""
+
+    keys: Keys
+    entry: str  # The name of Lockgate's entry in it.
+    agent: str
+    own_agent: bool  # Made by `install`, and so for `uninstall` to remove.
+    servers: dict[str, str] = {}  # Each entry that was moved, as the file spelled it.
+
+
+class Receipt(Struct):
+    editor: str
+    # The file before Lockgate, which is good for as long as nobody else has changed it since.
+    original: bytes | None
+    written: str = ""
+    tables: list[Taken] = []
+
+
+RECEIPTS = StoreTable("install", Receipt, secret=True)  # By the file's path.
+
+
+def home_table(editor: Editor, files: Sequence[configs.EditorFile]) -> tuple[Path, Table]:
+    """Where Lockgate's entry goes for a user who has no servers of their own in the editor."""
+    paths = editors.user_files(editor)
+    for file in files:
+        for table in reversed(file.tables):
+            if file.path in paths and not table.project:
+                return file.path, table
+    path = next((p for p in paths if p.is_file() and p.name != "settings.json"), None)
+    path = path or next((p for p in paths if p.parent.is_dir()), paths[0])
+    return path, Table(editor.tables[0], None, [])
+
+
+def agent_name(editor: Editor, path: Path, table: Table) -> str:
+    if not table.project:
+        return editor.id
+    folder = re.sub(r"[^A-Za-z0-9]+", "-", Path(table.project).name).strip("-")[:30]
+    return f"{editor.id}-{folder or 'project'}-{_digest(repr((str(path), table.keys)))[:6]}"
+
+
+def entry_name(table: Table) -> str:
+    """Not the same in two scopes, since editors let a project's entry hide the user's."""
+    scope = "-local" if table.keys[0] == "projects" else "-project" if table.project else ""
+    names = (f"lockgate{scope}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+    return next(name for name in names if name not in table.names)
+
+
+def with_folder(candidate: Candidate) -> Candidate:
+    """The candidate, still running in the folder where its editor would have started it."""
+    form, project = candidate.form, candidate.sources[0].project
+    if not form or not form.command:
+        return candidate
+
+    def placed(path: str) -> str:
+        if path.startswith(("~", "${")) or Path(path).is_absolute():
+            return path
+        return (f"{escape(project) if project else '${PWD}'}/{path}").removesuffix("/.")
+
+    env_file = form.env_file and placed(form.env_file)
+    form = structs.replace(form, cwd=placed(form.cwd or "."), env_file=env_file)
+    return structs.replace(candidate, form=form)
+
+
+def own_entry(editor: Editor, agent: str, config: Config, entries: Iterable[Entry]) -> Json:
+    """How the editor starts Lockgate. Editors have their own PATH, so the path is absolute."""
+    script = shutil.which("lockgate", path=sysconfig.get_path("scripts"))
+    words = [script] if script else [sys.executable, "-P", "-m", "lockgate"]
+    words += ["-c", str(config.main_file)] if config.explicit else []
+    words += ["stdio", "--agent", agent]
+    entry = editor.local | (
+        {"command": words} if editor.command_list else {"command": words[0], "args": words[1:]}
+    )
+    texts = [config.settings.store or "", *(t for one in entries for _, t in templates(one))]
+    read = {name for text in texts for name in variables(text)} - {"PWD"}
+    names = sorted(name for name in (*read, *_STORE_KEY) if name in os.environ)
+    env = {name: os.path.abspath(os.environ[name]) for name in _PLACES if os.environ.get(name)}  # noqa: PTH100
+    if editor.forward and "NAME" in editor.forward:
+        env = {name: editor.forward.replace("NAME", name) for name in names} | env
+    elif editor.forward and names:
+        entry[editor.forward] = names
+    return entry | ({editor.env_key: env} if env else {})
+
+
+class Takeover:
+    """One editor's file as it is now, and its receipt. Store the receipt, then save the draft."""
+
+    def __init__(self, editor: Editor, path: Path, receipt: Receipt | None) -> None:
+        # A backup inside a project could be committed, secrets and all.
+        outside = data_folder() / "backups" / f"{_digest(str(path))[:12]}-{path.name}"
+        self.draft = edit.Draft(path, None if path in editors.user_files(editor) else outside)
+        self._toml = path.suffix == ".toml"
+        self._document = configs.parse(self.draft.text, str(path), toml=self._toml)
+        if receipt is None:
+            receipt = Receipt(editor.id, path.read_bytes() if path.exists() else b"")
+        elif receipt.written != _digest(self.draft.text):
+            receipt.original = None
+        self.receipt = receipt
+
+    def taken(self, keys: Keys) -> Taken | None:
+        return next((one for one in self.receipt.tables if one.keys == keys), None)
+
+    def move(self, taken: Taken, names: Sequence[str], entry: Json) -> None:
+        if taken not in self.receipt.tables:
+            self.receipt.tables.append(taken)
+        taken.servers |= self._cut(taken.keys, names)
+        if configs.at(self._document, (*taken.keys, taken.entry)) != entry:
+            self._cut(taken.keys, [taken.entry])
+            text = self.draft.text
+            if self._toml:
+                self.draft.text = edit.toml_put(text, (*taken.keys, taken.entry), entry)
+            else:
+                self.draft.text = jsonc.put(text, taken.keys, taken.entry, entry)
+        self.receipt.written = _digest(self.draft.text)
+
+    def undo(self) -> list[str]:
+        """Returns the names that were not put back, because the file has new entries so named."""
+        if self.receipt.original is not None:
+            self.draft.text = self.receipt.original.decode()
+            return []
+        kept = []
+        for taken in self.receipt.tables:
+            self._cut(taken.keys, [taken.entry])
+            for name, spelled in taken.servers.items():
+                keys, text = (*taken.keys, name), self.draft.text
+                if configs.at(self._document, keys) is not None:
+                    kept.append(name)
+                elif self._toml:
+                    value = configs.at(tomllib.loads(spelled), keys)
+                    self.draft.text = edit.toml_put(text, keys, value, spelled)
+                else:
+                    self.draft.text = jsonc.put(text, taken.keys, name, spelled, raw=True)
+        return kept
+
+    def _cut(self, keys: Keys, names: Sequence[str]) -> dict[str, str]:
+        cut = edit.toml_cut if self._toml else jsonc.cut
+        self.draft.text, spelled = cut(self.draft.text, keys, names)
+        return spelled
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.removeprefix("\ufeff").encode(errors="replace")).hexdigest()

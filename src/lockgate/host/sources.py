@@ -1,0 +1,216 @@
+"""Discovery cycles: the config's domains and watched registries, asked again as their caches
+expire.
+
+Invariants:
+- What is found is only declared. It is `pending` like any other server, and nothing contacts it.
+- Each source is asked by itself, so a slow one delays no other.
+- A source that fails keeps the servers that it had; one that answers without a server loses it.
+- A server keeps its name for as long as its source lists it.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from lockgate.config.schema import Registry
+from lockgate.discovery import pastes
+from lockgate.discovery.claims import contradiction
+from lockgate.discovery.finder import Finder, preferred
+from lockgate.discovery.found import Found, canonical, identity
+from lockgate.host.breaker import Breaker
+from lockgate.host.records import ENTRIES, FOUND
+from lockgate.host.server import Server
+from lockgate.model.candidate import Candidate
+from lockgate.model.entry import Entry
+from lockgate.model.server import Declared, Failure, Handshake, Scope
+from lockgate.protocol.errors import LockgateError, StoreUnavailable
+from lockgate.protocol.text import one_line
+from lockgate.store import Tx
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Source:
+    place: str  # A domain, or a registry's URL, as the config has it.
+    registry: Registry | None = None
+    found: Found = field(default_factory=Found)
+    breaker: Breaker | None = None
+    due: float = 0
+    work: asyncio.Task[None] | None = None
+
+    @property
+    def scope(self) -> Scope:
+        return "registry" if self.registry else "domain"
+
+
+class Sources:
+    def __init__(self, core: "Core") -> None:
+        self._core = core
+        self._sources: dict[str, Source] = {}
+        self._wake = asyncio.Event()
+
+    @property
+    def failures(self) -> dict[str, Failure]:
+        """The sources whose last look failed, wholly or in part."""
+        return {place: it.breaker.failure for place, it in self._sources.items() if it.breaker}
+
+    async def run(self) -> None:
+        """Keep every source fresh, until cancelled."""
+        while True:
+            self._wake.clear()
+            await self._follow_config()
+            now = time.monotonic()
+            for source in self._sources.values():
+                if source.due <= now and not source.work:
+                    source.work = self._core.spawn(self._look_in_turn(source))
+            waits = [one.due - now for one in self._sources.values() if not one.work]
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), min(waits, default=None))
+
+    def configure(self) -> None:
+        """The config has changed."""
+        self._wake.set()
+
+    async def cycle(self) -> Found:
+        """Look at every source now, cooldown or not. Returns with the roster up to date."""
+        await self._follow_config()
+        sources = list(self._sources.values())
+        await asyncio.gather(*map(self._look, sources))
+        await self._core.servers.load()
+        return Found.of([source.found for source in sources])
+
+    def confirm(
+        self, server: Server, handshake: Handshake, tools: Collection[str] | None = None
+    ) -> None:
+        """Drop each cached manifest that says something else of this server than it does itself."""
+        if not self._sources or not server.target or not server.target.url:
+            return
+        endpoint = canonical(server.target.url)
+        for source in self._sources.values():
+            for one in source.found.candidates:
+                about_it = one.form and one.form.url and canonical(one.form.url) == endpoint
+                if about_it and (why := contradiction(one.claims, handshake, tools)):
+                    log.info("Dropped the manifest of %s: %s", one_line(server.name), why)
+                    for place in one.sources:
+                        self._core.manifests.drop(place.place)
+                    soon = time.monotonic() + self._core.config.limits.recheck_min_seconds
+                    source.due = min(source.due, soon)
+                    self._wake.set()
+
+    async def _follow_config(self) -> None:
+        settings = self._core.config.settings
+        wanted = [Source(domain) for domain in settings.discovery.domains]
+        wanted += (Source(one.url, one) for one in settings.registries.values() if one.watch)
+        old, self._sources = self._sources, {source.place: source for source in wanted}
+        for place, source in old.items():
+            if place in self._sources and self._sources[place].registry == source.registry:
+                self._sources[place] = source
+            elif source.work:
+                source.work.cancel()
+        prefix = f"{self._core.config.main_file}\n"
+        with contextlib.suppress(StoreUnavailable):  # The next look tries again.
+            for key, one in (await self._core.store.items(FOUND, prefix)).items():
+                if _place_of(one) not in self._sources:
+                    await self._core.store.delete(FOUND, key)
+
+    async def _look_in_turn(self, source: Source) -> None:
+        try:
+            known = source.breaker and source.breaker.failure
+            await self._look(source)
+            if source.breaker and source.breaker.failure != known:
+                for error in source.found.errors:
+                    log.warning("Discovery: %s", one_line(str(error)))
+        finally:
+            source.work = None
+            self._wake.set()
+
+    async def _look(self, source: Source) -> None:
+        core, limits = self._core, self._core.config.limits
+        source.due = time.monotonic() + limits.breaker_seconds  # Should anything below fail.
+        finder = Finder(core.config, core.manifests, core.servers.secrets)
+        found = await (
+            finder.watched(source.registry) if source.registry else finder.domain(source.place)
+        )
+        try:
+            await self._declare(source, await self._usable(found), complete=not found.errors)
+        except StoreUnavailable as error:
+            found.errors.append(error)
+        now, source.found = time.monotonic(), found
+        if found.errors:
+            failure = Failure.of(found.errors[0])
+            source.breaker = source.breaker or Breaker(failure)
+            source.breaker.failed(failure, now, limits)
+            source.due = source.breaker.until or now + limits.retry_seconds
+        else:
+            source.breaker = None
+            source.due = now + max(found.fresh_for, limits.recheck_min_seconds)
+
+    async def _usable(self, found: Found) -> dict[str, tuple[Entry, bool]]:
+        """By listed name: each entry that needs no input, and whether its source vouches for it."""
+        ways: dict[str, list[Candidate]] = {}
+        for one in found.candidates:
+            ways.setdefault(one.name, []).append(one)
+
+        async def usable(one: Candidate) -> tuple[Entry, bool] | None:
+            try:
+                entry = one.entry()
+                if one.missing:
+                    log.info("%s asks for values: use `lockgate add`", one_line(one.name))
+                    return None
+                inside = entry.url and found.site and await manifests.vouches(found.site, entry.url)
+            except LockgateError as error:
+                log.info("Passed over %s", one_line(str(error)))
+                return None
+            return entry, bool(inside)
+
+        manifests = self._core.manifests
+        entries = await asyncio.gather(*(usable(preferred(each)) for each in ways.values()))
+        return {name: entry for name, entry in zip(ways, entries, strict=True) if entry}
+
+    async def _declare(
+        self, source: Source, entries: dict[str, tuple[Entry, bool]], *, complete: bool
+    ) -> None:
+        config = self._core.config
+        prefix = f"{config.main_file}\n"
+        listed = {f"{source.place} {name}": it for name, it in entries.items()}
+
+        def declare(tx: Tx) -> None:
+            known = {one.source: one for one in tx.items(FOUND, prefix).values()}
+            written = {name: one.entry for name, one in config.servers.items()} | tx.items(ENTRIES)
+            others = [one.entry for one in known.values() if _place_of(one) != source.place]
+            elsewhere = {identity(entry) for entry in (*written.values(), *others)}
+            taken = {*written, *(one.name for one in known.values())}
+            wanted = {k: it for k, it in listed.items() if identity(it[0]) not in elsewhere}
+            for key, one in known.items():
+                if _place_of(one) == source.place and key not in wanted and complete:
+                    tx.delete(FOUND, prefix + one.name)
+            for key, (entry, inside) in wanted.items():
+                name = known[key].name if key in known else _free(key.partition(" ")[2], taken)
+                taken.add(name)
+                folder = str(config.main_file.parent)
+                declared = Declared(name, entry, key, source.scope, folder, inside)
+                if declared != known.get(key):
+                    tx.put(FOUND, prefix + name, declared)
+
+        if source is self._sources.get(source.place):
+            await self._core.store.write(declare)
+
+
+def _place_of(declared: Declared) -> str:
+    """A found server's `source` is its domain or registry, a space, and its listed name."""
+    return declared.source.partition(" ")[0]
+
+
+def _free(listed: str, taken: Collection[str]) -> str:
+    short = pastes.short_name(listed)
+    names = itertools.chain([short], (f"{short}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
