@@ -1,0 +1,11 @@
+"""Talking to one MCP server, whatever its transport and era.
+
+A Connection shakes hands over a Link (stdio, Streamable HTTP or HTTP+SSE), and its Channel matches
+what comes back to the Calls in flight.
+"""
+
+from lockgate.upstream.call import Exchange
+from lockgate.upstream.changes import Listener
+from lockgate.upstream.connection import Connection, Listing
+
+__all__ = ["Connection", "Exchange", "Listener", "Listing"]

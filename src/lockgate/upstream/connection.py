@@ -1,0 +1,274 @@
+"""One server as the host sees it: modern, whatever it really speaks.
+
+- A Connection has one life. When its child exits or its session expires, `alive` turns False and
+  the host opens another.
+- It resends nothing that may have run. An error says whether the request may have.
+- A method outside the server's capabilities is refused without being sent.
+"""
+
+import asyncio
+import contextlib
+import math
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from lockgate.config.limits import Limits
+from lockgate.model.server import Handshake, Target
+from lockgate.protocol import errors, versions
+from lockgate.protocol.errors import RpcError
+from lockgate.protocol.versions import LOG_LEVELS
+from lockgate.protocol.wire import Json
+from lockgate.upstream import roots
+from lockgate.upstream.call import Exchange
+from lockgate.upstream.changes import Changes, Listener
+from lockgate.upstream.channel import Channel, Trace
+from lockgate.upstream.handshake import Dialer, modern_meta
+
+if TYPE_CHECKING:
+    from lockgate.auth.credentials import Credentials
+    from lockgate.net import Net
+
+_ITEMS = {
+    "tools/list": "tools",
+    "prompts/list": "prompts",
+    "resources/list": "resources",
+    "resources/templates/list": "resourceTemplates",
+}
+_FAMILIES = ("tools", "prompts", "resources", "completion", "logging", "tasks")
+_PER_HOP = frozenset(
+    {
+        versions.VERSION_KEY,
+        versions.CAPABILITIES_KEY,
+        versions.CLIENT_INFO_KEY,
+        versions.LOG_LEVEL_KEY,
+        "progressToken",
+    }
+)
+_NOBODY = Exchange()
+
+
+class Listing(Struct):
+    items: list[Json]
+    ttl_ms: int | None = None
+    public: bool = False
+
+
+class Connection:
+    def __init__(
+        self, channel: Channel, handshake: Handshake, capabilities: Json, listener: Listener | None
+    ) -> None:
+        self.handshake = handshake
+        self._channel = channel
+        self._limits = limits = channel.limits
+        self._roots = channel.target.roots
+        self._capabilities = capabilities
+        self._listener = listener
+        self._missing = {family for family in _FAMILIES if not _offers(handshake, family)}
+        # An idle limit that is no shorter than the usual deadline must not cut a longer one.
+        shorter = limits.call_idle_seconds < limits.call_seconds
+        self._idle_seconds = limits.call_idle_seconds if shorter else math.inf
+        self._log_levels: tuple[str, ...] = ()  # What a legacy server has been told to send.
+        self._changes = Changes(channel, handshake, capabilities, listener)
+        self._closing: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def open(
+        cls,
+        target: Target,
+        *,
+        net: "Net",
+        credentials: "Credentials",
+        limits: Limits,
+        capabilities: Json,
+        listener: Listener | None = None,
+        known: Handshake | None = None,
+        pins: tuple[str, ...] = (),
+        written: bool = True,
+        trace: Trace | None = None,
+    ) -> "Connection":
+        """`known` is the last handshake. Without one, a local server gets a first start's time."""
+        if target.roots:
+            capabilities = {**capabilities, "roots": {}}
+        dialer = Dialer(target, net, credentials, limits, capabilities, known, pins, written, trace)
+        channel, handshake = await dialer.dial()
+        connection = cls(channel, handshake, capabilities, listener)
+        try:
+            await connection._changes.start()
+            if channel.ended:
+                raise channel.ended.never_ran()
+        except BaseException:
+            await connection.close()
+            raise
+        channel.stage, channel.on_end = "call", connection._died
+        return connection
+
+    @property
+    def alive(self) -> bool:
+        return self._channel.ended is None and self._closing is None
+
+    @property
+    def busy(self) -> bool:
+        calls, parked = self._channel.calls.values(), self._channel.questions.parked
+        return bool(parked) or any(call.method != "subscriptions/listen" for call in calls)
+
+    @property
+    def chain(self) -> tuple[str, ...]:
+        return self._channel.link.chain
+
+    async def request(self, method: str, params: Json, exchange: Exchange | None = None) -> Json:
+        channel, exchange = self._channel, exchange or _NOBODY
+        if method.partition("/")[0] in self._missing:
+            raise RpcError(errors.METHOD_NOT_FOUND, f"The server does not offer {method}")
+        if not channel.legacy:
+            self._admit()
+            if self._roots:
+                return await self._send_with_roots(method, params, exchange)
+            return await self._send(method, params, exchange)
+        if params.get("requestState") is not None:
+            call = channel.questions.resume(method, params, exchange)
+            call.progress_token = _meta(params).get("progressToken")
+            try:
+                return await channel.run(call, send=False)
+            except RpcError as error:
+                raise self._translated(error) from None
+        if exchange.log_level and exchange.log_level not in self._log_levels:
+            await self._lower_log_level(exchange.log_level)
+        self._admit()
+        return await self._send(method, params, exchange)
+
+    async def list_all(self, method: str) -> Listing:
+        if method.partition("/")[0] in self._missing:
+            return Listing([])
+        channel, key = self._channel, _ITEMS[method]
+        deadline = channel.loop.time() + self._limits.handshake_seconds
+        listing = Listing([], public=not channel.legacy)
+        params: Json = {}
+        cursors: set[str] = set()
+        while True:
+            left = max(deadline - channel.loop.time(), 0.001)
+            exchange = Exchange(capabilities=self._capabilities, seconds=left)
+            try:
+                page = await self._send(method, params, exchange)
+            except RpcError as error:
+                if error.code == errors.METHOD_NOT_FOUND and not cursors:
+                    return Listing([])
+                raise
+            self._add_page(listing, page, key)
+            cursor = page.get("nextCursor")
+            if type(cursor) is not str or (channel.legacy and not cursor):
+                return listing
+            if cursor in cursors or channel.loop.time() > deadline:
+                raise channel.malformed(f"the pages of {method} never end")
+            cursors.add(cursor)
+            params = {"cursor": cursor}
+
+    async def watch(self, uris: frozenset[str]) -> None:
+        """Set the whole set of resources whose updates the listener hears."""
+        await self._changes.watch(uris)
+
+    async def close(self) -> None:
+        await asyncio.shield(self._begin_closing())
+
+    def _admit(self) -> None:
+        cap = self._limits.server_calls_in_flight
+        if len(self._channel.calls) - self._changes.calls >= cap:
+            raise self._channel.error(
+                "server_busy",
+                f"The server already has {cap} calls in flight",
+                "Try again shortly, or raise server_calls_in_flight under [limits].",
+            ).never_ran()
+
+    async def _send(self, method: str, params: Json, exchange: Exchange) -> Json:
+        channel, theirs = self._channel, _meta(params)
+        meta = {key: value for key, value in theirs.items() if key not in _PER_HOP}
+        if not channel.legacy:
+            meta |= modern_meta(exchange.capabilities)
+            if self._roots:
+                meta[versions.CAPABILITIES_KEY] = {**exchange.capabilities, "roots": {}}
+            if exchange.log_level:
+                meta[versions.LOG_LEVEL_KEY] = exchange.log_level
+        sent = {**params, "_meta": meta}
+        seconds = exchange.seconds or self._limits.call_seconds
+        call = channel.begin(method, sent, exchange, seconds, self._idle_seconds)
+        if (token := theirs.get("progressToken")) is not None:
+            call.progress_token, meta["progressToken"] = token, call.id
+        elif not meta:
+            del sent["_meta"]
+        try:
+            return await channel.run(call)
+        except RpcError as error:
+            raise self._translated(error) from None
+
+    async def _send_with_roots(self, method: str, params: Json, exchange: Exchange) -> Json:
+        for _ in range(self._limits.input_rounds):
+            result = await self._send(method, roots.supply(params, self._roots), exchange)
+            rest = roots.withhold(result)
+            if rest is None or rest["inputRequests"]:
+                return rest or result
+            params = {**params, "requestState": rest["requestState"], "inputResponses": {}}
+        raise self._channel.malformed("it asks for its roots over and over")
+
+    def _translated(self, error: RpcError) -> Exception:
+        channel = self._channel
+        if channel.legacy and error.code == errors.LEGACY_RESOURCE_NOT_FOUND:
+            return RpcError(errors.INVALID_PARAMS, error.message, error.data)
+        if not channel.legacy and error.code == errors.UNSUPPORTED_VERSION:
+            why = channel.error("session_expired", "The server has changed its protocol version")
+            channel.end(why, linger=True)
+            return why.never_ran().disconnected()
+        return error
+
+    async def _lower_log_level(self, level: str) -> None:
+        """A legacy server has one level for all callers: the lowest, filtered for each."""
+        if level in LOG_LEVELS and "logging" not in self._missing:
+            self._log_levels = LOG_LEVELS[LOG_LEVELS.index(level) :]
+            exchange = Exchange(seconds=self._limits.probe_seconds)
+            with contextlib.suppress(RpcError, errors.ServerError):  # Logs are not worth a call.
+                await self._send("logging/setLevel", {"level": level}, exchange)
+
+    def _add_page(self, listing: Listing, page: Json, key: str) -> None:
+        if type(items := page.get(key)) is not list:
+            raise self._channel.malformed(f'"{key}" is not an array')
+        listing.items += [item for item in items if type(item) is dict]
+        if len(listing.items) > (cap := self._limits.tools_per_server):
+            raise self._channel.error(
+                "listing_too_long",
+                f"The server lists more than {cap} {key}",
+                "Raise tools_per_server under [limits].",
+            )
+        if not self._channel.legacy and type(ttl := page.get("ttlMs")) is int:
+            listing.ttl_ms = max(0, ttl if listing.ttl_ms is None else min(ttl, listing.ttl_ms))
+        listing.public = listing.public and page.get("cacheScope") == "public"
+
+    def _died(self) -> None:
+        if self._closing is None:
+            self._begin_closing()
+            if self._listener is not None:
+                self._listener.closed()
+
+    def _begin_closing(self) -> asyncio.Task[None]:
+        if self._closing is None:
+            self._closing = self._channel.loop.create_task(self._close())
+        return self._closing
+
+    async def _close(self) -> None:
+        try:
+            await self._changes.stop()
+        finally:
+            await self._channel.close()
+
+
+def _meta(params: Json) -> Json:
+    return meta if type(meta := params.get("_meta")) is dict else {}
+
+
+def _offers(handshake: Handshake, family: str) -> bool:
+    capabilities = handshake.capabilities
+    if family == "tasks":
+        extensions: Any = capabilities.get("extensions")
+        offered = type(extensions) is dict and versions.TASKS_EXTENSION in extensions
+        return offered and not handshake.legacy
+    if family == "completion":  # The first version had the method, but no capability for it.
+        return handshake.version == "2024-11-05" or capabilities.get("completions") is not None
+    return capabilities.get(family) is not None

@@ -1,0 +1,303 @@
+"""Reaching a server, and finding out which transport and version it speaks.
+
+1. Probe with `server/discover`. Only a recognised modern answer means modern.
+2. On any other answer, or none in time, send `initialize`. A late answer to the probe still counts.
+3. A child that exits over the probe is started once more, and sent `initialize` alone.
+4. A URL that refuses both as Streamable HTTP is tried as HTTP+SSE.
+
+A remembered era or transport is tried first, and forgotten if it fails. A legacy verdict that rests
+on silence or a server error is tentative. No common version is an error, never a downgrade.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from lockgate.config.limits import Limits
+from lockgate.model.server import Handshake, Target
+from lockgate.protocol import errors, messages, versions, wire
+from lockgate.protocol.errors import LockgateError, RpcError, ServerError
+from lockgate.protocol.identity import IMPLEMENTATION
+from lockgate.protocol.versions import MODERN
+from lockgate.protocol.wire import Json
+from lockgate.upstream.call import Exchange
+from lockgate.upstream.channel import Channel, Trace
+from lockgate.upstream.http import HttpLink
+from lockgate.upstream.remote import Remote
+from lockgate.upstream.sse import SseLink
+from lockgate.upstream.stdio import StdioLink
+
+if TYPE_CHECKING:
+    from lockgate.auth.credentials import Credentials
+    from lockgate.net import Net
+
+_MODERN_REFUSALS = (errors.HEADER_MISMATCH, errors.MISSING_CAPABILITY)
+_WRONG_TRANSPORT = (400, 404, 405)
+# The server was reached and did not understand, so something else is worth trying.
+_MISUNDERSTOOD = ("http_error", "bad_response", "handshake_refused", "server_exited")
+
+
+def modern_meta(capabilities: Json) -> Json:
+    return {
+        versions.VERSION_KEY: MODERN,
+        versions.CLIENT_INFO_KEY: IMPLEMENTATION,
+        versions.CAPABILITIES_KEY: capabilities,
+    }
+
+
+class _Attempt:
+    """One opening request, running beside another."""
+
+    def __init__(self, channel: Channel, method: str, params: Json, seconds: float) -> None:
+        self.call = channel.begin(method, params, Exchange(), seconds)
+        self.result: Json = {}
+        self.error: RpcError | LockgateError | None = None
+        self.task = channel.spawn(self._run(channel))
+
+    async def _run(self, channel: Channel) -> None:
+        try:
+            self.result = await channel.run(self.call)
+        except (RpcError, LockgateError) as error:
+            self.error = error
+
+    @property
+    def offered(self) -> list[Any] | None:
+        """The server's versions, if it answered as only a modern server does."""
+        found = self.result.get("supportedVersions")
+        if isinstance(self.error, RpcError) and self.error.code == errors.UNSUPPORTED_VERSION:
+            found = self.error.data.get("supported") if type(self.error.data) is dict else None
+        return found if type(found) is list else None
+
+    @property
+    def inconclusive(self) -> bool:
+        status, error = self.call.status, self.error
+        broken = isinstance(error, ServerError) and error.code == "disconnected"
+        return not self.task.done() or broken or status >= 500 or status in (408, 429)
+
+
+@dataclass
+class Dialer:
+    target: Target
+    net: "Net"
+    credentials: "Credentials"
+    limits: Limits
+    capabilities: Json
+    known: Handshake | None
+    pins: tuple[str, ...]
+    written: bool
+    trace: Trace | None
+
+    _channel: Channel = field(init=False)
+    _linked: bool = field(init=False, default=False)
+    _deadline: float = field(init=False)
+    _attempts: list[_Attempt] = field(init=False, default_factory=list)
+
+    async def dial(self) -> tuple[Channel, Handshake]:
+        try:
+            return await self._find_transport()
+        except ServerError as error:
+            self._channel.placed(error.never_ran())
+            raise
+
+    async def _find_transport(self) -> tuple[Channel, Handshake]:
+        transport = "stdio" if self.target.command else self.target.entry.transport
+        if transport != "auto":
+            return await self._over(transport)
+        remembered = self.known is not None and self.known.transport == "sse"
+        try:
+            return await self._over("sse" if remembered else "http")
+        except ServerError as first:
+            status = self._attempts[-1].call.status if self._attempts else 0
+            if first.code not in _MISUNDERSTOOD or not (remembered or status in _WRONG_TRANSPORT):
+                raise
+            self.known = None
+            try:
+                return await self._over("http" if remembered else "sse")
+            except ServerError as second:
+                if remembered or second.code not in (*_MISUNDERSTOOD, "timeout", "disconnected"):
+                    raise
+                first.message += f". As HTTP+SSE: {second.message}"
+                raise first from None
+
+    async def _over(self, transport: str) -> tuple[Channel, Handshake]:
+        await self._connect(transport)
+        try:
+            handshake = await self._negotiate()
+        except BaseException:
+            await asyncio.shield(self._hang_up())
+            raise
+        for attempt in self._attempts:
+            attempt.task.cancel()
+        return self._channel, handshake
+
+    async def _connect(self, transport: str) -> None:
+        self._channel = channel = Channel(self.target, self.limits, self.trace)
+        first_start = transport == "stdio" and self.known is None
+        seconds = self.limits.first_start_seconds if first_start else self.limits.handshake_seconds
+        self._deadline, self._attempts = channel.loop.time() + seconds, []
+        if transport == "stdio":
+            channel.link = await StdioLink.start(channel)
+        elif transport == "http":
+            channel.link = HttpLink(channel, self._remote())
+        else:
+            channel.link = await SseLink.open(channel, self._remote(), seconds)
+        self._linked = True
+
+    def _remote(self) -> Remote:
+        client = self.net.client(
+            self.target.url,
+            ca_file=self.target.ca_file,
+            allow_http=self.target.entry.allow_http,
+            written=self.written,
+            pins=self.pins,
+        )
+        return Remote(self._channel, client, self.credentials)
+
+    async def _hang_up(self) -> None:
+        for attempt in self._attempts:
+            attempt.task.cancel()
+        if self._linked:
+            self._linked = False
+            await self._channel.close()
+
+    async def _reconnect(self) -> None:
+        await self._hang_up()
+        await self._connect(self._channel.link.transport)
+
+    async def _negotiate(self) -> Handshake:
+        entry, known = self.target.entry, self.known
+        if entry.era == "legacy" or self._channel.link.transport == "sse":
+            return await self._legacy(self._initialize())
+        if entry.era == "modern" or entry.min_version == MODERN:
+            return await self._modern(self._discover())
+        if known and known.legacy and not known.tentative:
+            try:
+                return await self._legacy(self._initialize())
+            except ServerError as error:
+                if error.code not in (*_MISUNDERSTOOD, "no_common_version"):
+                    raise
+                await self._reconnect()
+        return await self._probe()
+
+    async def _probe(self) -> Handshake:
+        probe, patience = self._discover(), self.limits.probe_seconds
+        if self._channel.link.transport == "http" or (self.known and not self.known.legacy):
+            patience = max(patience, self._left() / 2)  # Here silence is most likely slowness.
+        await asyncio.wait([probe.task], timeout=patience)
+        fallback = None
+        if not probe.task.done() and not self._channel.ended:
+            fallback = self._initialize()
+            await asyncio.wait([probe.task, fallback.task], return_when=asyncio.FIRST_COMPLETED)
+            if fallback.offered is not None:
+                await asyncio.wait([probe.task])
+        error = probe.error
+        if probe.offered is not None or (
+            isinstance(error, RpcError) and error.code in _MODERN_REFUSALS
+        ):
+            if fallback:
+                await asyncio.wait([fallback.task], timeout=self.limits.probe_seconds)
+                if fallback.result:  # A server of both eras may now hold this link to the old one.
+                    await self._reconnect()
+                    probe = self._discover()
+            return await self._modern(probe)
+        understood = isinstance(error, LockgateError) and error.code not in _MISUNDERSTOOD
+        if error and understood and not probe.inconclusive:
+            raise error
+        try:
+            return await self._legacy(fallback or self._initialize(), probe.inconclusive)
+        except ServerError as error:
+            if error.code != "server_exited":
+                raise
+        await self._reconnect()
+        return await self._legacy(self._initialize())
+
+    async def _modern(self, probe: _Attempt) -> Handshake:
+        await probe.task
+        if probe.error and MODERN in (probe.offered or ()):  # It names the version that it refused.
+            probe = self._discover()
+            await probe.task
+        if (offered := probe.offered) is None:
+            raise self._refusal(probe)
+        version = self._common(offered)
+        if version != MODERN:
+            return await self._legacy(self._initialize(version))
+        if probe.error:
+            raise self._refusal(probe)
+        self._channel.agree(MODERN)
+        info = _object(probe.result.get("_meta")).get(versions.SERVER_INFO_KEY)
+        supported = tuple(name for name in offered if type(name) is str)
+        return self._handshake(probe.result, info, supported=supported)
+
+    async def _legacy(self, opening: _Attempt, tentative: bool = False) -> Handshake:
+        await opening.task
+        channel, result = self._channel, opening.result
+        if opening.offered is not None and opening.error:
+            self._common(opening.offered)
+        if opening.error or type(version := result.get("protocolVersion")) is not str:
+            raise self._refusal(opening)
+        channel.agree(self._common([version] if version != MODERN else []))
+        try:
+            async with asyncio.timeout(self._left()):
+                await channel.tell(messages.notification("notifications/initialized"))
+        except TimeoutError:
+            raise channel.error("timeout", "The server did not finish the handshake") from None
+        return self._handshake(result, result.get("serverInfo"), tentative=tentative)
+
+    def _discover(self) -> _Attempt:
+        return self._attempt("server/discover", {"_meta": modern_meta(self.capabilities)})
+
+    def _initialize(self, version: str = versions.LEGACY[0]) -> _Attempt:
+        params = {"capabilities": self.capabilities, "clientInfo": IMPLEMENTATION}
+        return self._attempt("initialize", {"protocolVersion": version, **params})
+
+    def _attempt(self, method: str, params: Json) -> _Attempt:
+        self._attempts.append(_Attempt(self._channel, method, params, self._left()))
+        return self._attempts[-1]
+
+    def _left(self) -> float:
+        return max(self._deadline - self._channel.loop.time(), 0.001)
+
+    def _common(self, offered: list[Any]) -> str:
+        entry = self.target.entry
+        minimum = MODERN if entry.era == "modern" else entry.min_version
+        ours = versions.LEGACY if entry.era == "legacy" else versions.ALL
+        if version := versions.highest_common([v for v in offered if v in ours], minimum):
+            return version
+        raise self._channel.error(
+            "no_common_version",
+            f"The server speaks {self._channel.excerpt(wire.dumps(offered))},"
+            f" and Lockgate accepts {wire.text([v for v in ours if v >= minimum])}",
+            "Update the server or Lockgate, or change the entry's era or min_version.",
+        )
+
+    def _refusal(self, attempt: _Attempt) -> LockgateError:
+        channel, error, method = self._channel, attempt.error, attempt.call.method
+        if isinstance(error, LockgateError):
+            return error
+        if error is None:
+            return channel.malformed(f"its answer to {method} names no protocol version")
+        said = channel.excerpt(error.message.encode(errors="replace"))
+        message = f"The server refused {method} with {error.code}: {said}"
+        remedy = ""
+        if self.target.entry.era != "auto" or self.target.entry.min_version == MODERN:
+            remedy = "If it is of the other era, take era and min_version out of its entry."
+        return channel.error("handshake_refused", message + channel.link.last_words(), remedy)
+
+    def _handshake(
+        self, result: Json, info: Any, *, supported: tuple[str, ...] = (), tentative: bool = False
+    ) -> Handshake:
+        instructions = result.get("instructions")
+        assert self._channel.version
+        return Handshake(
+            version=self._channel.version,
+            transport=self._channel.link.transport,
+            capabilities=_object(result.get("capabilities")),
+            server_info=_object(info),
+            instructions=instructions if type(instructions) is str else None,
+            supported_versions=supported,
+            tentative=tentative,
+        )
+
+
+def _object(value: Any) -> Json:
+    return value if type(value) is dict else {}

@@ -1,0 +1,224 @@
+"""Streamable HTTP, of both eras.
+
+- A request is posted once. A legacy stream that breaks is resumed by GET, which repeats no work.
+- Once the server has accepted a request, no failure claims that it never ran.
+- The caller's own task reads the response, unless a question might park the call.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from lockgate.protocol import errors, headers, wire
+from lockgate.protocol.errors import LockgateError, RpcError, ServerError
+from lockgate.protocol.framing import Events, Oversize
+from lockgate.protocol.versions import MODERN
+from lockgate.upstream.call import Call, Exchange
+from lockgate.upstream.channel import Channel
+from lockgate.upstream.remote import EVENT_STREAM, Remote, is_stream
+
+if TYPE_CHECKING:
+    from lockgate.net import Response
+
+_POST = {"Accept": f"application/json, {EVENT_STREAM}", "Content-Type": "application/json"}
+_MAY_WRITE = ("tools/call", "tasks/update")
+_ABOUT_THE_REQUEST = (
+    errors.METHOD_NOT_FOUND,
+    errors.INVALID_PARAMS,
+    errors.LEGACY_RESOURCE_NOT_FOUND,
+    errors.HEADER_MISMATCH,
+    errors.MISSING_CAPABILITY,
+    errors.UNSUPPORTED_VERSION,
+)
+_ABOUT_THE_SESSION = re.compile(rb"session|not initiali[sz]ed|protocol.version", re.IGNORECASE)
+_RESUME_TRIES = 3  # In a row, without a new event.
+_RESUME_PAUSE, _SHORTEST_PAUSE = 0.25, 0.02
+
+
+def is_passing(status: int) -> bool:
+    """Whether the same request might be accepted later."""
+    return status >= 500 or status in (408, 409, 429)
+
+
+class HttpLink:
+    transport: Literal["stdio", "http", "sse"] = "http"
+
+    def __init__(self, channel: Channel, remote: Remote) -> None:
+        self._channel = channel
+        self._remote = remote
+        self._url = channel.target.url
+        self._session: str | None = None
+        self._stream_position: str | None = None  # None until the GET stream has been open.
+
+    @property
+    def chain(self) -> tuple[str, ...]:
+        return self._remote.client.chain
+
+    def last_words(self) -> str:
+        return ""
+
+    async def send(self, call: Call, body: bytes) -> None:
+        if self._channel.legacy and call.exchange.capabilities:
+            call.reader = self._channel.spawn(self._exchange(call, body))
+            return
+        call.reader = task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        try:
+            await self._exchange(call, body)
+        except asyncio.CancelledError:
+            # As in asyncio.timeout: swallow our own cancellation, and nobody else's.
+            if not call.interrupted or task.uncancel() > cancellations:
+                raise
+        finally:
+            call.reader = None
+
+    async def tell(self, body: bytes) -> None:
+        sent = _POST | self._session_headers()
+        response = await self._remote.request("POST", self._url, sent, body, safe=True)
+        if response.status >= 300:
+            raise self._remote.refusal(response.status, await self._remote.complaint(response))
+        response.release()
+
+    async def listen(self, opened: Callable[[], None]) -> float | None:
+        """Read the GET stream to its end. Returns the pause before another try, if any is due."""
+        events = Events(self._channel.limits.message_bytes, self._stream_position or "")
+        response = await self._get(events.last_id)
+        with contextlib.closing(response):
+            if is_stream(response):
+                opened()
+                with contextlib.suppress(ServerError):
+                    await self._read(response, events, None)
+                self._stream_position = events.last_id
+                return (events.retry_ms or 0) / 1000
+        if is_passing(response.status):
+            return 0
+        if self._stream_position is None or response.status == 405:
+            return None
+        # It worked before. Only a POST can tell whether the session has expired.
+        self._stream_position, channel = "", self._channel
+        with contextlib.suppress(RpcError):
+            await channel.run(channel.begin("ping", {}, Exchange(), channel.limits.probe_seconds))
+        return 0
+
+    async def close(self) -> None:
+        try:
+            if self._session:
+                with contextlib.suppress(LockgateError, TimeoutError):
+                    async with asyncio.timeout(self._channel.limits.stop_seconds):
+                        sent = self._session_headers()
+                        (await self._remote.request("DELETE", self._url, sent, safe=True)).close()
+        finally:
+            self._remote.client.close()
+
+    async def _exchange(self, call: Call, body: bytes) -> None:
+        channel = self._channel
+        if channel.legacy or call.method == "initialize":
+            sent = _POST | self._session_headers()
+        else:
+            sent = _POST | headers.standard(MODERN, call.method, call.params)
+            sent.update(call.exchange.headers)
+        try:
+            safe = call.method not in _MAY_WRITE
+            response = await self._remote.request("POST", self._url, sent, body, safe=safe)
+            call.status = response.status
+            if call.status >= 300:
+                self._refused(call, await self._remote.complaint(response), sent)
+                return
+            if call.method == "initialize":
+                self._session = response.headers.get("mcp-session-id")
+            if is_stream(response):
+                await self._follow(call, response)
+                return
+            data = await self._remote.body(response)
+            channel.receive(data, call)
+            if call.outcome is None:
+                said = channel.excerpt(data) or "nothing"
+                raise channel.malformed(f"HTTP {call.status} came with {said}")
+        except LockgateError as error:
+            channel.finish(call, error)
+
+    def _refused(self, call: Call, body: bytes, sent: dict[str, str]) -> None:
+        channel, reply = self._channel, None
+        with contextlib.suppress(RpcError):
+            reply = wire.loads(body, channel.limits.json_depth)
+        problem: Any = reply.get("error") if type(reply) is dict else None
+        code = problem.get("code") if type(problem) is dict else None
+        ours = type(code) is int and reply is not None and reply.get("id") == call.id
+        if channel.version and code not in _ABOUT_THE_REQUEST:
+            gone = call.status == 404 and "Mcp-Session-Id" in sent
+            if gone or (call.status in (400, 404) and not ours and _ABOUT_THE_SESSION.search(body)):
+                self._session = None
+                why = channel.error("session_expired", "The server has forgotten the session")
+                channel.finish(call, why.never_ran().disconnected())
+                channel.end(why, linger=True)
+                return
+        if ours or code in _ABOUT_THE_REQUEST:
+            channel.receive(body, call)
+        channel.finish(call, self._remote.refusal(call.status, body))
+
+    async def _follow(self, call: Call, response: "Response | None") -> None:
+        """Read a call's stream until its answer, resuming it where the era allows."""
+        channel, position, pause, tries = self._channel, "", None, 0
+        while True:
+            events = Events(channel.limits.message_bytes, position)
+            if response is not None:
+                try:
+                    await self._read(response, events, call)
+                except ServerError as error:
+                    if not error.interrupted:
+                        raise
+                finally:
+                    if type(call.outcome) is dict:
+                        response.release()
+                    else:
+                        response.close()
+            if call.outcome is not None:
+                return
+            pause = pause if events.retry_ms is None else events.retry_ms / 1000
+            polling = response is not None and pause is not None
+            tries = 0 if polling or events.last_id != position else tries + 1
+            position = events.last_id
+            resumable = position and (channel.legacy or call.method == "initialize")
+            if not resumable or tries >= _RESUME_TRIES:
+                raise self._broken()
+            await asyncio.sleep(_RESUME_PAUSE if pause is None else max(pause, _SHORTEST_PAUSE))
+            response = await self._resume(position)
+
+    async def _resume(self, position: str) -> "Response | None":
+        try:
+            response = await self._get(position)
+        except LockgateError:
+            return None
+        if is_stream(response):
+            return response
+        response.close()
+        if is_passing(response.status):
+            return None
+        raise self._broken()
+
+    async def _read(self, response: "Response", events: Events, call: Call | None) -> None:
+        while (call is None or call.outcome is None) and (chunk := await response.chunk()):
+            for event in events.feed(chunk):
+                if isinstance(event, Oversize):
+                    self._channel.receive(event, call)
+                elif event.data and event.type == b"message":
+                    self._channel.receive(event.data, call)
+
+    async def _get(self, position: str) -> "Response":
+        sent = {"Accept": EVENT_STREAM, **self._session_headers()}
+        if position:
+            sent["Last-Event-ID"] = position
+        return await self._remote.request("GET", self._url, sent, safe=True)
+
+    def _session_headers(self) -> dict[str, str]:
+        sent = {"Mcp-Session-Id": self._session} if self._session else {}
+        if self._channel.version:
+            sent["MCP-Protocol-Version"] = self._channel.version
+        return sent
+
+    def _broken(self) -> ServerError:
+        message = "The server's response ended before its answer"
+        return self._channel.error("disconnected", message).disconnected()

@@ -1,0 +1,80 @@
+"""What both HTTP transports share: credentials on each request, and reading a refusal."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from lockgate.protocol.errors import ServerError
+from lockgate.upstream.channel import Channel
+
+if TYPE_CHECKING:
+    from lockgate.auth.credentials import Credentials
+    from lockgate.net import Client, Response
+
+EVENT_STREAM = "text/event-stream"
+_GATEWAY_FAILURES = (502, 503, 504)
+
+
+class Remote:
+    def __init__(self, channel: Channel, client: "Client", credentials: "Credentials") -> None:
+        self.client = client
+        self._channel = channel
+        self._credentials = credentials
+
+    async def request(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes = b"", *, safe: bool
+    ) -> "Response":
+        """The credentials get one chance to mend a 401 or 403."""
+        challenged = False
+        while True:
+            sent = await self._credentials.headers()
+            merged = _merge(sent, headers) if sent else headers
+            response = await self.client.request(method, url, merged, body, safe=safe)
+            if (status := response.status) != 401 and status != 403:
+                return response
+            response.release()
+            challenge = response.headers.get("www-authenticate", "")
+            if challenged:
+                raise await self._credentials.refused(status, challenge, sent)
+            challenged = True
+            await self._credentials.challenged(status, challenge, sent)
+
+    async def body(self, response: "Response") -> bytes:
+        """A whole body, within the cap on a message."""
+        cap, length = self._channel.limits.message_bytes, response.headers.get("content-length", "")
+        chunks, size = [], 0
+        try:
+            if length.isdecimal() and int(length) > cap:
+                raise self._channel.too_large(int(length), whole=True)
+            while chunk := await response.chunk():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > cap:
+                    raise self._channel.too_large(size, whole=False)
+        finally:
+            response.close()
+        return b"".join(chunks)
+
+    async def complaint(self, response: "Response") -> bytes:
+        """The body of a refusal, whose status stands even if the body breaks off."""
+        with contextlib.suppress(ServerError):
+            return await self.body(response)
+        return b""
+
+    def refusal(self, status: int, body: bytes) -> ServerError:
+        said = f": {self._channel.excerpt(body)}" if body.strip() else ""
+        error = self._channel.error("http_error", f"The server answered HTTP {status}{said}")
+        if status in _GATEWAY_FAILURES:
+            return error.disconnected()
+        return error.never_ran() if 400 <= status < 500 else error
+
+
+def is_stream(response: "Response") -> bool:
+    kind = response.headers.get("content-type", "")
+    return response.status == 200 and kind[: len(EVENT_STREAM)].lower() == EVENT_STREAM
+
+
+def _merge(configured: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]:
+    """The protocol's headers win over an entry's, however those are spelled."""
+    taken = {name.lower() for name in ours}
+    kept = {name: value for name, value in configured.items() if name.lower() not in taken}
+    return {**kept, **ours}

@@ -1,0 +1,200 @@
+"""A server that runs as a child process.
+
+- Its stderr is drained from the start, and the last of it is kept for error messages.
+- Its exit is noticed even while a grandchild holds the pipes open.
+- It is stopped by closing its stdin, then TERM, then KILL, each sent to its whole group.
+"""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from lockgate.protocol import text
+from lockgate.protocol.errors import ServerError
+from lockgate.protocol.framing import Lines
+from lockgate.upstream import launch
+from lockgate.upstream.call import Call
+from lockgate.upstream.channel import Channel
+from lockgate.upstream.groups import Group
+
+_WINDOWS = sys.platform == "win32"
+_STDERR_KEPT, _STDERR_SHOWN = 16384, 2000
+_LAST_OUTPUT_SECONDS = 0.25  # An exit can be noticed before the output that preceded it.
+
+
+class StdioLink(asyncio.SubprocessProtocol):
+    transport: Literal["stdio", "http", "sse"] = "stdio"
+    chain: tuple[str, ...] = ()
+
+    _process: asyncio.SubprocessTransport
+    _stdin: asyncio.WriteTransport
+    _group: Group
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._lines = Lines(channel.limits.message_bytes, channel.receive)
+        self._stderr = b""
+        self._exited = asyncio.Event()
+        self._outputs = {1, 2}
+        self._ending: asyncio.TimerHandle | None = None
+
+    @classmethod
+    async def start(cls, channel: Channel) -> "StdioLink":
+        link = cls(channel)
+        target = channel.target
+        env = launch.environment(os.environ, target.env, windows=_WINDOWS)
+        cwd = target.cwd or str(Path.cwd())
+        command = [link._find(target.command[0], env, cwd), *target.command[1:]]
+        try:
+            if target.entry.sandbox:
+                from lockgate.upstream import sandbox
+
+                options = await asyncio.to_thread(sandbox.options, target, command, env, cwd)
+                with sandbox.launcher(options, command) as (wrapped, descriptor):
+                    await link._spawn(wrapped, env={}, cwd="/", pass_fds=[descriptor])
+            else:
+                await link._spawn(command, env=env, cwd=cwd)
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else None
+            message = f"The server could not be started: {reason or error}"
+            raise channel.error("spawn_failed", message).never_ran() from None
+        return link
+
+    def _find(self, program: str, env: dict[str, str], cwd: str) -> str:
+        if not Path(cwd).is_dir():
+            message = f"The server's working folder, {cwd}, does not exist"
+            raise self._channel.error("spawn_failed", message).never_ran()
+        if _WINDOWS:
+            found = launch.find_windows(program, env, cwd, os.path.isfile)
+        else:
+            found = launch.find_posix(program, env, cwd)
+        if found:
+            return found
+        where = (
+            f"on PATH ({env.get('PATH', '')})" if Path(program).name == program else f"from {cwd}"
+        )
+        raise self._channel.error(
+            "command_not_found",
+            f"No program {program!r} was found {where}",
+            "Install it, or give its full path as the entry's command.",
+        ).never_ran()
+
+    async def _spawn(self, command: list[str], **options: Any) -> None:
+        loop = self._channel.loop
+        if sys.platform == "win32":
+            options["creationflags"] = subprocess.CREATE_NO_WINDOW
+        else:
+            options["start_new_session"] = True
+        options |= dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        if _WINDOWS and launch.is_batch(command[0]):
+            line = launch.batch_line(command)
+            self._process, _ = await loop.subprocess_shell(lambda: self, line, **options)
+        else:
+            self._process, _ = await loop.subprocess_exec(lambda: self, *command, **options)
+        self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+        try:
+            self._group = Group(self._process.get_pid())
+        except OSError:
+            self._process.close()
+            raise
+
+    async def send(self, call: Call, body: bytes) -> None:
+        try:
+            self._write(body)
+        except ServerError as error:
+            if self._ending is None or self._channel.version:
+                self._channel.finish(call, error)
+            # Otherwise the handshake is about to hear of the exit, with all that the child said.
+
+    async def tell(self, body: bytes) -> None:
+        if self._ending is None:
+            self._write(body)
+
+    def last_words(self) -> str:
+        said = self._channel.masked(self._stderr).replace("\r\n", "\n").strip()[-_STDERR_SHOWN:]
+        return f". Its last output:\n{text.visible(said)}\n" if said else ""
+
+    async def close(self) -> None:
+        seconds = self._channel.limits.stop_seconds
+        try:
+            self._stdin.close()
+            await self._wait_for_exit(seconds)
+            if self._group.terminate():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        while self._group.exists():
+                            await asyncio.sleep(0.02)
+        finally:
+            self._group.kill()
+            try:
+                await self._wait_for_exit(seconds)
+            finally:
+                self._process.close()
+                if self._ending:
+                    self._ending.cancel()
+
+    async def _wait_for_exit(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._exited.wait(), seconds)
+
+    def _write(self, body: bytes) -> None:
+        channel = self._channel
+        if self._ending is not None or self._stdin.is_closing():
+            why = self._exit_error()
+            if channel.version:  # So that the host does not pick this connection again.
+                channel.end(why, linger=True)
+            raise why.never_ran().disconnected()
+        if self._stdin.get_write_buffer_size() > channel.limits.message_bytes:
+            raise channel.error("server_busy", "The server is not reading its input").never_ran()
+        self._stdin.write(body + b"\n")
+
+    # asyncio.SubprocessProtocol
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == 1:
+            for line in self._lines.feed(data):
+                self._channel.receive(line)
+        else:
+            self._stderr = (self._stderr + data[-_STDERR_KEPT:])[-_STDERR_KEPT:]
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self._outputs.discard(fd)
+        if fd == 1:
+            self._channel.receive(self._lines.end())
+        if fd != 2 or self._ending:  # A server may close its stderr and go on.
+            self._wind_down()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._wind_down()
+
+    def _wind_down(self) -> None:
+        done = self._exited.is_set() and not self._outputs
+        if done and self._ending:
+            self._ending.cancel()
+        if done or self._ending is None:
+            wait = 0 if done else _LAST_OUTPUT_SECONDS
+            self._ending = self._channel.loop.call_later(wait, self._end)
+
+    def _end(self) -> None:
+        self._channel.end(self._exit_error())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._process = cast(asyncio.SubprocessTransport, transport)
+
+    def _exit_error(self) -> ServerError:
+        match self._process.get_returncode():
+            case None:
+                what = "closed its pipes"
+            case int(status) if status < 0:
+                what = f"was killed by signal {-status}"
+            case status:
+                what = f"exited with status {status}"
+        if self._channel.target.entry.sandbox and self._stderr.startswith(b"bwrap: "):
+            message = f"The sandbox could not be set up{self.last_words()}"
+            return self._channel.error("sandbox_failed", message, "See docs/sandbox.md.")
+        return self._channel.error("server_exited", f"The server {what}{self.last_words()}")
