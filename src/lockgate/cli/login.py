@@ -82,8 +82,9 @@ async def sign_in(logins: Logins, target: Target, *, browser: bool = True) -> No
     """Sign the machine's own user in. Several at once open one tab, and all end with it."""
     owner, seconds = owner_of(target, OWNER), logins.limits.answer_seconds
     before = await logins.signed_in_at(target, owner)
+    slot = slot_of(logins.store, target, owner)
     try:
-        async with asyncio.timeout(seconds), logins.store.lock(f"login {slot_of(target, owner)}"):
+        async with asyncio.timeout(seconds), logins.store.lock(f"login {slot}"):
             if await logins.signed_in_at(target, owner) not in (None, before):
                 return
             try:
@@ -99,7 +100,7 @@ async def sign_in(logins: Logins, target: Target, *, browser: bool = True) -> No
 
 
 async def _attempt(logins: Logins, target: Target, owner: str, browser: bool) -> None:
-    slot, secret = slot_of(target, owner), secrets.token_urlsafe()
+    slot, secret = slot_of(logins.store, target, owner), secrets.token_urlsafe()
     ended: asyncio.Queue[LockgateError | None] = asyncio.Queue()
 
     async def answer(url: str) -> str | None:

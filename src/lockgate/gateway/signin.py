@@ -68,7 +68,7 @@ async def depart(
         back=back,
     )
     cookie = (
-        f"{_cookie_name(slot_of(target, owner))}={secret}; Path={urlsplit(base).path}/oauth; "
+        f"{_cookie_name(slot_of(core.store, target, owner))}={secret}; Path={urlsplit(base).path}/oauth; "
         f"Max-Age={core.config.limits.answer_seconds:.0f}; HttpOnly; SameSite=Lax"
     )
     return url, cookie + ("; Secure" if base.startswith("https:") else "")

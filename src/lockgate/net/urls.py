@@ -52,7 +52,7 @@ def _parse(url: str) -> Url:
         raise ValueError("it holds a control character")
     try:
         parts = urlsplit(url)
-        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        host, port = _ascii(parts.hostname or ""), parts.port
     except ValueError:  # Its message could quote a password.
         raise ValueError("its host or port is malformed") from None
     if parts.scheme not in _PORTS:
@@ -74,6 +74,14 @@ def _parse(url: str) -> Url:
     return Url(
         parts.scheme, host, port, authority, origin, path or "/", query and f"?{query}", address
     )
+
+
+def _ascii(host: str) -> str:
+    if host.isascii():
+        return host.encode("idna").decode()  # Which checks the length of each label.
+    import idna  # The standard codec maps some names to other people's (IDNA 2003).
+
+    return idna.encode(host, uts46=True).decode()
 
 
 def origin(url: str) -> str:

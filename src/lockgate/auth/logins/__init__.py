@@ -99,7 +99,9 @@ class Logins:
 
     async def signed_in_at(self, target: Target, owner: str) -> float | None:
         """When those tokens were issued."""
-        stored = records.Stored.read(await self.store.get(TOKENS, slot_of(target, owner)))
+        stored = records.Stored.read(
+            await self.store.get(TOKENS, slot_of(self.store, target, owner))
+        )
         refused = stored.failure and stored.failure.kind == "authorization_required"
         tokens = None if refused else stored.tokens
         good = tokens and (tokens.refresh_token or time.time() < tokens.expiry)
@@ -137,7 +139,7 @@ class Logins:
             problem = f"{target.declared.name} is not a server that a person signs in to"
             remedy = 'That takes a `url`, and `auth = "oauth"` or no Authorization header.'
             raise ConfigError("login_not_needed", problem, stage="login", remedy=remedy)
-        slot = slot_of(target, owner)
+        slot = slot_of(self.store, target, owner)
         wanted = await self.store.get(WANTED, slot) or records.Wanted()
         adapter = await self._adapter(target, owner, client_metadata_url=client_metadata_url)
         url, state = await adapter.begin(redirect_uri, browser, wanted)
@@ -161,7 +163,7 @@ class Logins:
 
     async def finish(self, target: Target, callback_url: str, *, browser: str) -> None:
         attempt = await self.attempt(callback_url)
-        if not attempt or attempt.slot != slot_of(target, attempt.owner):
+        if not attempt or attempt.slot != slot_of(self.store, target, attempt.owner):
             raise errors.failure(target, "login_expired", "This sign-in is unknown or has expired")
         owner, document = attempt.owner, attempt.client_metadata_url
         adapter = await self._adapter(target, owner, client_metadata_url=document)
@@ -179,7 +181,7 @@ class Logins:
         """Forget the tokens and the registration. Returns whether the provider revoked the tokens
         too, or None if there were none."""
         revoked = None
-        if await self._keeper.reload(slot_of(target, owner)):
+        if await self._keeper.reload(slot_of(self.store, target, owner)):
             revoked = await (await self._adapter(target, owner)).revoke()
         await self.forget(target.declared, owner)
         if revoked is not None:
@@ -215,7 +217,11 @@ class Logins:
             target = msgspec.structs.replace(target, oauth=oauth)
         web = Web(self._net, target, self.pins_of(target))
         return Adapter(
-            target, slot_of(target, owner), (*scopes, *self.scopes_of(target)), self.store, web
+            target,
+            slot_of(self.store, target, owner),
+            (*scopes, *self.scopes_of(target)),
+            self.store,
+            web,
         )
 
     async def _announce(self, declared: Declared, owner: str, user: str, outcome: str) -> None:

@@ -97,7 +97,10 @@ class Bearer:
         """The target as it is now, and its slot if it uses tokens."""
         target = self._current()
         if not self._known or self._known[0] is not target:
-            self._known = target, slot_of(target, self._owner) if uses_tokens(target) else ""
+            self._known = (
+                target,
+                slot_of(self._store, target, self._owner) if uses_tokens(target) else "",
+            )
         return self._known
 
     async def _renew(

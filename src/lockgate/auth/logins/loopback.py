@@ -12,7 +12,7 @@ from lockgate.protocol.errors import ConfigError
 from lockgate.store import Store
 
 # A client that was registered by hand needs a redirect URI that is known beforehand.
-FIXED_CLIENT_PORT = 33419
+FIXED_CLIENT_PORT = 27419
 _HOSTS = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
 
 

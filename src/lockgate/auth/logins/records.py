@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from lockgate.model.server import Declared, Target
-from lockgate.store import Table
+from lockgate.store import Store, Table
 
 LOGINS = "login"  # The topic on which a sign-in or sign-out is announced.
 
@@ -58,10 +58,13 @@ def slots_of(declared: Declared, owner: str | None = None) -> str:
     return f"{declared.key}/" if owner is None else f"{declared.key}/{digest(owner)}/"
 
 
-def slot_of(target: Target, owner: str) -> str:
-    oauth, machine = target.oauth, target.entry.auth == "client_credentials"
-    settings = digest(target.url, machine, oauth.client_id, oauth.issuer, oauth.resource)
-    return slots_of(target.declared, owner) + settings
+def slot_of(store: Store, target: Target, owner: str) -> str:
+    oauth = target.oauth
+    settings: list[object] = [target.url, oauth.client_id, oauth.issuer, oauth.resource]
+    if target.entry.auth == "client_credentials":
+        # Such tokens cost nobody a sign-in, and a corrected secret should be tried at once.
+        settings += [oauth.client_secret, oauth.private_key, oauth.scopes]
+    return slots_of(target.declared, owner) + store.digest(json.dumps(settings).encode())
 
 
 class Tokens(Struct, frozen=True):
