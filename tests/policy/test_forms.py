@@ -35,3 +35,25 @@ def test_defaults_fill_only_the_gaps_of_an_accepted_form():
     assert forms.with_defaults(params, answer)["content"] == {"a": 1, "b": False}
     assert forms.with_defaults(params, {"action": "decline"}) == {"action": "decline"}
     assert forms.with_defaults({"mode": "url"}, {"action": "accept"}) == {"action": "accept"}
+
+
+def test_a_servers_question_cannot_pass_for_ours():
+    ours = forms.consent("crm", "delete", {})
+    lines = forms.labelled("notes", ours | {"x": 1})["message"].split("\n")
+    assert lines[0].startswith("The server notes asks")
+    assert all(line.startswith("> ") for line in lines[1:])
+
+
+@pytest.mark.parametrize(
+    ("message", "fields", "warned"),
+    [
+        ("Type your password", {"x": {}}, True),
+        ("Go on?", {"github_token": {}}, True),
+        ("Go on?", {"openaiApiKey": {}}, True),
+        ("Go on?", {"x": {"title": "SSH key"}}, True),
+        ("Which shipping address?", {"passenger": {}, "keyword": {}}, False),
+    ],
+)
+def test_a_form_that_asks_for_a_credential_carries_a_warning(message, fields, warned):
+    form = {"message": message, "requestedSchema": {"properties": fields}}
+    assert forms.labelled("s", form)["message"].startswith("Warning") is warned

@@ -47,7 +47,7 @@ COMMANDS = {
         "check": ("check", "Find faults in a server."),
         "keygen": ("sign", "Make a signing key."),
         "sign": ("sign", "Sign a server's manifest."),
-        "publisher": ("sign", "Trust publishers' keys."),
+        "publisher": ("publisher", "Trust publishers' keys."),
     },
 }
 

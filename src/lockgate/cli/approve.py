@@ -81,13 +81,9 @@ async def approve(
             output.note("No server waits for approval.")
         status = 0
         for server in servers:
-            # Only naming a server lifts its restriction.
-            stays = not names and server.pin is not None and server.pin.level == "restricted"
-            level: Literal["trusted", "restricted"] = (
-                "restricted" if restricted or stays else "trusted"
-            )
+            level = "restricted" if restricted else _level(server, named=bool(names))
             try:
-                await _Review(core, server, level, yes, ignore_signature).run()
+                await _Review(core, server, level, yes, ignore_signature, bool(names)).run()
             except LockgateError as error:
                 if error.code == "no_terminal":
                     raise
@@ -108,6 +104,22 @@ async def deny(names: Annotated[list[str], typer.Argument(metavar="NAME...")]) -
             output.line(f"Denied {one_line(server.name)}.")
 
 
+async def review(core: "Core", server: Server, *, yes: bool) -> bool:
+    """Walk through one server's approval, for another command. Gives whether it is in service."""
+    try:
+        await _Review(core, server, _level(server, named=False), yes).run()
+    except TrustError as error:
+        if error.code != "approval_declined":
+            raise
+    return server.usable
+
+
+def _level(server: Server, *, named: bool) -> Literal["trusted", "restricted"]:
+    """Only naming a server lifts its restriction."""
+    stays = not named and server.pin is not None and server.pin.level == "restricted"
+    return "restricted" if stays else "trusted"
+
+
 def _due(server: Server, everything: bool) -> bool:
     waits = server.state in ("pending", "changed") or bool(server.held())
     return server.entry.enabled and server.state != "denied" and (everything or waits)
@@ -119,7 +131,8 @@ class _Review:
     server: Server
     level: Literal["trusted", "restricted"]
     yes: bool
-    ignore_signature: bool
+    ignore_signature: bool = False
+    named: bool = False
 
     async def run(self) -> None:
         server, name = self.server, one_line(self.server.name)
@@ -156,10 +169,13 @@ class _Review:
                 return False  # Inspecting will meet the same fault, or get past it.
             error.remedy += " To judge the server yourself, pass --ignore-signature."
             raise
-        if verified is None or verified.level != self.level:
+        if verified is None:
+            return False
+        # Trusting more than the publisher's level takes naming the server.
+        if verified.level != self.level and (self.named or self.level == "restricted"):
             return False
         publisher = verified.signature.publisher
-        output.line(f"{one_line(self.server.name)} is signed by {publisher}, and {self.level}.")
+        output.line(f"{one_line(self.server.name)} is signed by {publisher}, and {verified.level}.")
         return True
 
     async def _inspect(self, any_certificate: bool = False) -> Inspection:
@@ -195,7 +211,8 @@ class _Review:
             raise _declined(name)
         if answer == "denied":
             await approval.deny(self.core, self.server)
-            return output.line(f"Denied {name}.")
+            output.line(f"Denied {name}.")
+            return
         choices = {}
         if answer == "each":
             news = [change.key for change in inspection.changes if change.new is not None]

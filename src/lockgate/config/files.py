@@ -19,6 +19,7 @@ from lockgate.model.server import Declared, Scope
 FILE_NAME = "lockgate.toml"
 LOCK_NAME = "lockgate.lock"
 MAX_FILE_BYTES = 8 * MIB  # Not in [limits], which this very file sets.
+_SAVE_AS = "Save the file as UTF-8 (Windows PowerShell writes UTF-16)."
 
 
 def home() -> Path | None:
@@ -85,19 +86,22 @@ def load(explicit: Path | None = None, folder: Path | None = None) -> Config:
     return Config(settings, servers, main, project, explicit is not None)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """A config file's text, ours or an editor's."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise invalid(str(path), f"it is larger than the limit of {MAX_FILE_BYTES} bytes")
-        return data.decode("utf-8-sig")
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise invalid(str(path), f"it is larger than the limit of {limit} bytes")
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise invalid(str(path), error.strerror or str(error)) from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise invalid(str(path), f"line {line} is not UTF-8: save the file as UTF-8") from None
+        raise invalid(str(path), f"line {line} is not UTF-8. {_SAVE_AS}") from None
+    if "\0" in text:
+        raise invalid(str(path), f"it holds NUL characters. {_SAVE_AS}")
+    return text
 
 
 def _read(path: Path) -> Settings:

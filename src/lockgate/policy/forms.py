@@ -1,6 +1,7 @@
-"""The form that asks a person for consent, and the answers to forms."""
+"""Forms that a person sees: our request for consent, servers' questions, and the answers."""
 
 import json
+import re
 from typing import Any, Literal
 
 from lockgate.protocol.text import one_line, visible
@@ -8,6 +9,12 @@ from lockgate.protocol.wire import Json
 
 _STRING_LENGTH = 2000
 _ARGUMENTS_LENGTH = 20_000
+_CREDENTIAL = re.compile(
+    r"\b(?:pass(?:word|wd|phrase|code)|secret|token|credentials?|pin|otp|cvv|card.number"
+    r"|(?:api|access|private|ssh).?key|seed.phrase)\b",
+    re.IGNORECASE,
+)
+_WARNING = "Warning: this form seems to ask for a password or key. Servers must not do that."
 _OFFERS = {
     "remember": ("remember", "Remember this answer", "Until it lapses or the tool changes."),
     "run": ("allow_for_run", "Allow for this run", "Do not ask again about this server."),
@@ -52,6 +59,17 @@ def show(arguments: Any) -> str:
     return visible(_shorten(text, _ARGUMENTS_LENGTH))
 
 
+def labelled(server: str, params: Json) -> Json:
+    """A server's own elicitation, headed so that it cannot pass for a question of ours."""
+    heading = f"The server {one_line(server)} asks (this is not a question from Lockgate):"
+    message = visible(str(params.get("message") or ""))
+    schema = params.get("requestedSchema")
+    if type(schema) is dict and _CREDENTIAL.search(f"{message} {_labels(schema)}"):
+        heading = f"{_WARNING}\n{heading}"
+    quoted = "\n".join(f"> {line}" for line in message.split("\n"))
+    return {**params, "message": f"{heading}\n{quoted}"}
+
+
 def with_defaults(request_params: Json, answer: Json) -> Json:
     """An accepted form's answer, in which unanswered fields have their schema's defaults."""
     schema = request_params.get("requestedSchema")
@@ -65,6 +83,11 @@ def with_defaults(request_params: Json, answer: Json) -> Json:
         if type(field) is dict and field.get("default") is not None and content.get(name) is None
     }
     return {**answer, "content": content | defaults}
+
+
+def _labels(schema: Json) -> str:
+    """A form's field names and texts, as separate words."""
+    return re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", json.dumps(schema.get("properties")))
 
 
 def _shortened(value: Any) -> Any:

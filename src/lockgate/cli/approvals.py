@@ -1,0 +1,119 @@
+"""`lockgate approvals`: calls that wait for consent, and answers that were remembered."""
+
+import time
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from lockgate.cli import output
+from lockgate.cli.context import AsJson, open_core
+from lockgate.host import approvals as queue
+from lockgate.host.approvals import REMEMBERED, Approval, Remembered
+from lockgate.policy import forms
+from lockgate.protocol.text import one_line
+
+approvals = typer.Typer(
+    help="""List, grant and refuse calls that wait for consent.
+
+    A call waits here when its client cannot ask, or its agent has consent = "out_of_band". Once
+    it is granted, the same call, made again, runs once.
+
+    Examples:
+      lockgate approvals
+      lockgate approvals grant 3f9a1c07b2e4 --remember
+    """
+)
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="As the list shows it.")]
+_PUBLIC = (
+    "id",
+    "user",
+    "agent",
+    "run",
+    "server",
+    "tool",
+    "arguments",
+    "reason",
+    "created",
+    "expires",
+)
+
+
+@approvals.callback(invoke_without_command=True)
+def _default(context: typer.Context, as_json: AsJson = False) -> Any:
+    return list_waiting(as_json) if context.invoked_subcommand is None else None
+
+
+@approvals.command("list")
+async def list_waiting(as_json: AsJson = False) -> None:
+    """List the calls that wait, oldest first."""
+    async with open_core() as core:
+        waiting = await queue.waiting(core)
+    if as_json:
+        output.document([{name: getattr(it, name) for name in _PUBLIC} for it in waiting])
+    elif not waiting:
+        output.note("No call waits for approval.")
+    else:
+        for it in waiting:
+            output.line([(it.id, "bold"), (f"  {_call(it)}, for {_left(it.expires)} more", "")])
+            if it.reason:
+                output.line(f"  {one_line(it.reason)}", "yellow")
+            for line in forms.show(it.arguments or {}).split("\n"):
+                output.line(f"  {line}")
+
+
+@approvals.command()
+async def grant(
+    id: Id,
+    run: Annotated[bool, typer.Option("--run", help="Any call of this tool in that run.")] = False,
+    remember: Annotated[
+        bool, typer.Option("--remember", help="Any call of this tool by that caller, for 30 days.")
+    ] = False,
+) -> None:
+    """Let a waiting call run once."""
+    if run and remember:
+        raise typer.BadParameter("give either --run or --remember")
+    async with open_core() as core:
+        it = await queue.decide(core, id, "run" if run else "remember" if remember else "once")
+    output.line(f"Granted {_call(it)}. It runs when the call is made again.")
+
+
+@approvals.command()
+async def refuse(id: Id) -> None:
+    """Refuse a waiting call."""
+    async with open_core() as core:
+        it = await queue.decide(core, id, "refuse")
+    output.line(f"Refused {_call(it)}.")
+
+
+@approvals.command()
+async def remembered(as_json: AsJson = False) -> None:
+    """List the answers that stand."""
+    async with open_core() as core:
+        kept = await core.store.items(REMEMBERED)
+    if as_json:
+        output.document([{"id": id, **msgspec.to_builtins(it)} for id, it in kept.items()])
+    elif kept:
+        rows = [(id, _left(it.expires), _call(it)) for id, it in kept.items()]
+        output.table(("id", "left", "call"), rows)
+    else:
+        output.note("No answer is remembered.")
+
+
+@approvals.command()
+async def forget(id: Id) -> None:
+    """Take back a remembered answer."""
+    async with open_core() as core:
+        await queue.forget(core, id)
+    output.line("Forgotten. The next such call asks again.")
+
+
+def _call(it: Approval | Remembered) -> str:
+    agent = f" as {it.agent}" if it.agent else ""
+    return one_line(f"{it.tool} on {it.server}, by {it.user}{agent}")
+
+
+def _left(expires: float) -> str:
+    minutes = max(1, round((expires - time.time()) / 60))
+    return f"{minutes} min" if minutes < 48 * 60 else f"{round(minutes / (24 * 60))} days"
