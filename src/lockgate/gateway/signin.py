@@ -67,8 +67,9 @@ async def depart(
         client_metadata_url=_document_url(core) if base == _base(core) else None,
         back=back,
     )
+    name = _cookie_name(slot_of(core.store, target, owner))
     cookie = (
-        f"{_cookie_name(slot_of(core.store, target, owner))}={secret}; Path={urlsplit(base).path}/oauth; "
+        f"{name}={secret}; Path={urlsplit(base).path}/oauth; "
         f"Max-Age={core.config.limits.answer_seconds:.0f}; HttpOnly; SameSite=Lax"
     )
     return url, cookie + ("; Secure" if base.startswith("https:") else "")

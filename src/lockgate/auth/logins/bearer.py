@@ -76,7 +76,7 @@ class Bearer:
             return
         machine = target.entry.auth == "client_credentials"
         if status == 401:
-            renewable = machine or (tokens and tokens.refresh_token)
+            renewable = machine or bool(tokens and tokens.refresh_token)
         else:
             renewable = machine and "insufficient_scope" in www_authenticate
         if not renewable:
@@ -107,7 +107,7 @@ class Bearer:
         self, target: Target, spent: Tokens | None, status: int = 401, challenge: str = ""
     ) -> None:
         adapter = await self._adapter(target)
-        await adapter.renew(spent and spent.access_token, status, challenge)
+        await adapter.renew(spent.access_token if spent else None, status, challenge)
 
     async def _refusal(self, status: int, challenge: str, tokens: Tokens | None) -> ServerError:
         """The error for a refusal that no renewal will mend."""
