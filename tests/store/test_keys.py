@@ -9,7 +9,7 @@ import pytest
 from lockgate.config.limits import SEALING_KEY_SECONDS
 from lockgate.protocol.errors import ConfigError
 from lockgate.store import SECRETS, Store, keys
-from lockgate.store.sealing import SCHEDULE, Schedule, Sealer
+from lockgate.store.sealing import SCHEDULE, Schedule, Sealer, rotate
 from tests.support.processes import eventually
 from tests.support.stores import KEY, only_postgres, only_sqlite, sql
 
@@ -105,9 +105,9 @@ def test_a_rotation_breaks_nothing_on_a_replica_that_has_not_heard_of_it():
 async def test_revoking_voids_what_was_sealed_everywhere(place):
     here, there = await place.open(), await place.open()
     token, digest = there.seal(b"state", b""), there.digest(b"x")
-    await here.rotate()
+    await here.write(rotate)
     assert here.unseal(token, b"") == b"state"
-    await here.rotate(revoke=True)
+    await here.write(lambda tx: rotate(tx, revoke=True))
     await eventually(lambda: there.unseal(token, b"") is None)
     later = await place.open()
     assert later.unseal(token, b"") is None

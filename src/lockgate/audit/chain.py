@@ -39,7 +39,7 @@ class Head(Struct, frozen=True):
 
 
 class Fault(Struct, frozen=True):
-    id: int
+    id: int  # 0 for the bounds.
     problem: str
 
 
@@ -110,7 +110,7 @@ class Verification:
         self._records = 0
         self._faults: list[Fault] = []
         if self._walk.bounds.lost:
-            self._fault(0, "the log's bounds were removed or edited")
+            self._fault(0, "was removed or edited")
         for (number,) in tx.sql.execute(
             "SELECT id FROM audit WHERE id <= ? ORDER BY id LIMIT ?",
             self._walk.position,

@@ -8,6 +8,7 @@ DAY = 24 * 3600
 # The store is opened once and shared by processes with different configs, so these are fixed.
 STORE_SECONDS = 15  # For one transaction, waiting for its turn included.
 SEALING_KEY_SECONDS = 30 * DAY  # A key seals for this long, and then opens for as long again.
+SECRET_BYTES = 64 * 1024
 CHART_RECORDS = 50_000  # How many calls a filtered chart counts.
 
 

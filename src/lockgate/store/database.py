@@ -72,7 +72,7 @@ class Lane:
     async def run(self, work: Callable[[Connection], T]) -> T:
         if self._closed:
             raise self._unavailable("it has been closed")
-        if self._stalled():
+        if self.stalled:
             raise self._unavailable("it does not answer")
         try:
             async with asyncio.timeout(STORE_SECONDS) as deadline:
@@ -91,10 +91,11 @@ class Lane:
         self._closed = True
         disconnected = asyncio.wrap_future(self._thread.submit(self._disconnect))
         self._thread.shutdown(wait=False)
-        if not self._stalled():
+        if not self.stalled:
             await asyncio.wait([disconnected], timeout=STORE_SECONDS)
 
-    def _stalled(self) -> bool:
+    @property
+    def stalled(self) -> bool:
         since = self._busy_since
         return since is not None and time.monotonic() - since > STORE_SECONDS
 

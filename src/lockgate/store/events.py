@@ -31,6 +31,7 @@ class Events:
         self._cursor = cursor
         self._callbacks: dict[str, dict[object, Callable[[Json], None]]] = {}
         self._stopped = False
+        self.away = False
 
     def subscribe(self, topic: str, callback: Callable[[Json], None]) -> Callable[[], None]:
         token = object()
@@ -59,21 +60,20 @@ class Events:
 
     async def listen(self, lane: Lane) -> None:
         """Deliver other processes' events until cancelled."""
-        away = False
         try:
             while True:
                 try:
-                    if away:
+                    if self.away:
                         # The database that came back may be an older copy.
                         self._cursor = min(self._cursor, await lane.run(last_id))
-                        away = False
+                        self.away = False
                         log.warning("The store is back")
                         self.deliver([(RESYNC, {})])
                     self.deliver(await asyncio.wrap_future(lane.start(self._next)))
                 except StoreUnavailable as error:
-                    if not away:
+                    if not self.away:
                         log.warning("%s", error)
-                    away = True
+                    self.away = True
                     await asyncio.sleep(RECONNECT_SECONDS)
         finally:
             self._stopped = True

@@ -9,11 +9,12 @@ import functools
 import struct
 import time
 
+import msgspec
 from msgspec import Struct
 
 from lockgate.config.limits import SEALING_KEY_SECONDS
 from lockgate.store.keys import Cipher, derive
-from lockgate.store.records import Table
+from lockgate.store.records import Table, Tx
 
 FORMAT = 1
 HEADER = struct.Struct(">BI")  # The format and the generation.
@@ -34,6 +35,13 @@ class Schedule(Struct, frozen=True):
 
 
 SCHEDULE = Table("sealing", Schedule, secret=True)
+
+
+def rotate(tx: Tx, *, revoke: bool = False) -> None:
+    """Have every process seal with a new key. `revoke` voids all that was sealed so far."""
+    schedule = (tx.get(SCHEDULE, "") or Schedule()).rotated(time.time(), revoke=revoke)
+    tx.put(SCHEDULE, "", schedule)
+    tx.publish(SCHEDULE.kind, msgspec.to_builtins(schedule, str_keys=True))
 
 
 class Sealer:

@@ -37,6 +37,8 @@ class SqliteConnection:
         self._folder = path.parent
         self._locks: dict[int, sqlite3.Connection] = {}
         self._db = sqlite3.connect(path, timeout=STORE_SECONDS, isolation_level=None)
+        # By default, one damaged value would fail every query that reads it.
+        self._db.text_factory = lambda data: data.decode(errors="replace")
         try:
             self._enter_wal_mode()
             for pragma in ("synchronous = FULL", "fullfsync = ON", "journal_size_limit = 16777216"):

@@ -20,14 +20,16 @@ from typing import TypeVar
 
 import msgspec
 
+from lockgate.config.files import Config, data_folder
 from lockgate.config.limits import SEALING_KEY_SECONDS
+from lockgate.config.variables import Expander
 from lockgate.protocol.errors import ConfigError, LockgateError, StoreUnavailable
 from lockgate.protocol.wire import Json
 from lockgate.store import events, keys
 from lockgate.store.database import Connection, Database, Lane
 from lockgate.store.migrations import migrate
 from lockgate.store.records import Table, Tx
-from lockgate.store.sealing import SCHEDULE, Schedule, Sealer
+from lockgate.store.sealing import SCHEDULE, Schedule, Sealer, rotate
 from lockgate.store.sqlite import Sqlite
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,15 @@ class Store:
         self.subscribe(SCHEDULE.kind, self._rotated)
 
     @classmethod
+    async def of(cls, config: Config) -> "Store":
+        """Open the store that a config names."""
+        template = config.settings.store
+        url = template and Expander(str(config.main_file.parent))(template)
+        if template and not url and ":-" not in template:  # Not quietly a store of its own.
+            raise ConfigError("store_url_invalid", f"`store` is {template}, which is empty.")
+        return await cls.open(data_folder(), url)
+
+    @classmethod
     async def open(cls, folder: Path, url: str | None = None) -> "Store":
         """Open PostgreSQL at `url`, or else SQLite in `folder`."""
         database = _postgres(url) if url else Sqlite(folder)
@@ -94,6 +105,11 @@ class Store:
 
     async def ping(self) -> None:
         await self._reads.run(events.last_id)
+
+    @property
+    def reachable(self) -> bool:
+        """Whether the database answered a moment ago."""
+        return not (self._events.away or self._listener.stalled)
 
     # Records
 
@@ -175,10 +191,6 @@ class Store:
         """A key that every process shares, and that no rotation changes."""
         return keys.derive(self._root, purpose)
 
-    async def rotate(self, *, revoke: bool = False) -> int:
-        """Seal with a new key, and return its generation. `revoke` voids all sealed so far."""
-        return await self.write(lambda tx: _rotate(tx, revoke=revoke))
-
     def _rotated(self, event: Json) -> None:
         schedule = msgspec.convert(event, Schedule, str_keys=True)
         if schedule.generation > self._sealer.schedule.generation:
@@ -194,7 +206,7 @@ class Store:
             tx.sql.execute("DELETE FROM records WHERE expires <= ?", now)
             events.sweep(tx.sql, now)
             if now - (tx.get(SCHEDULE, "") or Schedule()).since > SEALING_KEY_SECONDS:
-                _rotate(tx, revoke=False)
+                rotate(tx)
             return tx.get(SCHEDULE, "") or Schedule()
 
         # This also catches up with a rotation whose event was missed.
@@ -224,13 +236,6 @@ def _transaction(sql: Connection) -> Iterator[None]:
             raise (error if isinstance(error, type(failure)) else failure) from None
         raise
     sql.execute("COMMIT")
-
-
-def _rotate(tx: Tx, *, revoke: bool) -> int:
-    schedule = (tx.get(SCHEDULE, "") or Schedule()).rotated(time.time(), revoke=revoke)
-    tx.put(SCHEDULE, "", schedule)
-    tx.publish(SCHEDULE.kind, msgspec.to_builtins(schedule, str_keys=True))
-    return schedule.generation
 
 
 def _at_rest(root: bytes) -> keys.Cipher:

@@ -1,0 +1,182 @@
+"""`lockgate log`."""
+
+import re
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from lockgate.audit import AuditLog, Filter, Head, Verdict
+from lockgate.audit.rows import ERRORS, INTENT, REFUSED
+from lockgate.cli import output
+from lockgate.cli.context import AsJson, load_config
+from lockgate.config.files import read_text
+from lockgate.config.limits import DAY
+from lockgate.model.record import Record
+from lockgate.protocol import wire
+from lockgate.protocol.errors import ConfigError, TrustError
+from lockgate.protocol.text import one_line
+from lockgate.store import Store
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY}
+_SHOWN_CHARACTERS = 120
+
+
+class _Kept(msgspec.Struct):
+    heads: list[Head]
+
+
+def _moment(text: str) -> float:
+    if ago := re.fullmatch(r"([0-9]{1,9})([smhd])", text):
+        return time.time() - int(ago[1]) * _UNITS[ago[2]]
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        raise typer.BadParameter("give an age such as 2h, or a time such as 2026-12-01") from None
+
+
+def _only(what: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(metavar="NAME", help=f"Only {what}.")
+    return option
+
+
+async def log(
+    limit: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How many of the last records; 0 for all.")
+    ] = 100,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for new records.")] = False,
+    caller: Annotated[str | None, _only("this user's")] = None,
+    agent: Annotated[str | None, _only("this agent's")] = None,
+    run: Annotated[str | None, _only("this run")] = None,
+    server: Annotated[str | None, _only("this server")] = None,
+    tool: Annotated[str | None, _only("this tool, by the server's own name")] = None,
+    outcome: Annotated[str | None, _only("this outcome, such as refused")] = None,
+    kind: Annotated[str | None, _only("call, approval, consent, login or config records")] = None,
+    since: Annotated[
+        float | None,
+        typer.Option(parser=_moment, metavar="WHEN", help="Such as 2h or 2026-12-01T09:00."),
+    ] = None,
+    until: Annotated[
+        float | None, typer.Option(parser=_moment, metavar="WHEN", help="Likewise.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check the whole log, and print its chains' heads.")
+    ] = False,
+    heads: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="With --verify: what an earlier --verify --json printed."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the audit log, oldest record first, or check that nobody has changed it.
+
+    --verify exits with 3 if a record was edited or removed.
+
+    Examples:
+      lockgate log --follow --server crm
+      lockgate log --limit 0 --since 1d --json > today.jsonl
+      lockgate log --verify --json > heads.json
+      lockgate log --verify --heads heads.json
+    """
+    names = {"caller": caller, "agent": agent, "run": run, "server": server, "tool": tool}
+    wanted = Filter(**names, outcome=outcome, kind=kind, since=since, until=until)
+    if verify and (follow or wanted != Filter()):
+        raise typer.BadParameter("--verify checks the whole log: leave out --follow and filters")
+    if heads and not verify:
+        raise typer.BadParameter("--heads needs --verify")
+    kept = _read_heads(heads) if heads else []
+    async with open_log() as (_, audit):
+        if verify:
+            with output.progress("Checking the log"):
+                verdict = await audit.verify(kept)
+            return _report(verdict, as_json)
+        empty = True
+        async for record in audit.export(wanted, last=limit or None, follow=follow):
+            empty = False
+            if as_json:
+                output.document(as_document(record), compact=True)
+            else:
+                output.line(_line(record))
+        if empty and not as_json:
+            output.note("No records.")
+    return None
+
+
+@asynccontextmanager
+async def open_log() -> AsyncIterator[tuple[Store, AuditLog]]:
+    """The store alone, which opens even when what it says of the servers is damaged."""
+    config = load_config()
+    store = await Store.of(config)
+    audit = AuditLog(store, config)
+    try:
+        yield store, audit
+    finally:
+        await audit.close()
+        await store.close()
+
+
+def as_document(record: Record) -> wire.Json:
+    when = datetime.fromtimestamp(record.time, UTC).isoformat(timespec="milliseconds")
+    return msgspec.structs.asdict(record) | {"time": when.replace("+00:00", "Z")}
+
+
+def _line(record: Record) -> output.Text:
+    when = datetime.fromtimestamp(record.time, UTC).astimezone()
+    who = "/".join(filter(None, (record.caller, record.agent))) or "-"
+    kind = record.method if record.kind == "call" else record.kind
+    what = " ".join(filter(None, (kind != "tools/call" and kind, record.server, record.tool)))
+    facts = [record.code, record.consent and f"consent:{record.consent}"]
+    facts.append(None if record.ms is None else f"{record.ms:.0f} ms")
+    if more := record.arguments or record.detail:
+        facts.append(wire.text(more))
+    style: output.Style = "red" if record.outcome in ERRORS else ""
+    if record.outcome in (REFUSED, INTENT):
+        style = "yellow"
+    return [
+        (f"{when:%Y-%m-%d %H:%M:%S}  ", "dim"),
+        (f"{_cut(record.outcome):<8} ", style),
+        (f"{_cut(who)}  ", ""),
+        (_cut(what), "bold"),
+        ("".join(f"  {_cut(fact)}" for fact in facts if fact), "dim"),
+    ]
+
+
+def _cut(text: str) -> str:
+    return one_line(text[:_SHOWN_CHARACTERS]) + ("..." if len(text) > _SHOWN_CHARACTERS else "")
+
+
+def _read_heads(path: Path) -> list[Head]:
+    try:
+        return msgspec.json.decode(read_text(path), type=_Kept).heads
+    except msgspec.DecodeError as error:
+        raise ConfigError(
+            "heads_invalid",
+            f"{path} is not a list of heads: {error}",
+            remedy="Give a file that `lockgate log --verify --json` wrote.",
+        ) from None
+
+
+def _report(verdict: Verdict, as_json: bool) -> None:
+    if as_json:
+        output.document(msgspec.to_builtins(verdict))
+    elif verdict.faults:
+        for fault in verdict.faults:
+            subject = f"Record {fault.id}" if fault.id else "The log's count of its records"
+            output.line(f"{subject} {fault.problem}.", "red")
+    else:
+        output.line(f"The log is intact. Records: {verdict.records}.", "green")
+        if verdict.heads:
+            output.table(("writer", "record", "head"), map(msgspec.structs.astuple, verdict.heads))
+    if verdict.faults:
+        raise TrustError(
+            "audit_tampered",
+            "The audit log has been changed",
+            remedy="Compare it with a backup, and find out who can write to the store.",
+        )

@@ -1,0 +1,110 @@
+"""`lockgate secret`: values for `${secret:NAME}`, and the sealing key."""
+
+import re
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from lockgate.cli import output, prompts
+from lockgate.cli.context import AsJson
+from lockgate.cli.log import open_log
+from lockgate.config.limits import SECRET_BYTES
+from lockgate.model.caller import OWNER
+from lockgate.model.record import Record
+from lockgate.protocol.errors import ConfigError, LockgateError
+from lockgate.store import SECRETS, Tx, sealing
+
+secret = typer.Typer(
+    help="""Keep secrets, encrypted, for the config to use as ${secret:NAME}.
+
+    A value is never taken from the command line, and never shown again.
+
+    Examples:
+      lockgate secret set crm
+      lockgate secret set signing-key < key.pem
+    """
+)
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+@secret.command("set")
+async def set_secret(name: Name) -> None:
+    """Store a value, asked for on the terminal or read from stdin."""
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,199}", name):
+        raise typer.BadParameter("a name is up to 200 letters, digits and _ . / -")
+    if sys.stdin.isatty():
+        value = await prompts.ask(f"Value of {name}:", otherwise="Pipe it in.", hidden=True)
+    else:
+        value = _piped()
+    if not (value := value.strip()) or "\0" in value:
+        raise _unfit("is empty" if not value else "holds a NUL character")
+    async with open_log() as (_, audit):
+        await audit.commit(
+            _record("secret_set", name=name), lambda tx: tx.put(SECRETS, name, value)
+        )
+    output.note(f"Stored. Use it in lockgate.toml as ${{secret:{name}}}.")
+
+
+@secret.command("list")
+async def list_secrets(as_json: AsJson = False) -> None:
+    """List the names."""
+    async with open_log() as (store, _):
+        names = list(await store.items(SECRETS))
+    if as_json:
+        output.document([{"name": name} for name in names])
+    elif names:
+        output.table(("name",), ([name] for name in names))
+    else:
+        output.note("There are no secrets. Store one with `lockgate secret set NAME`.")
+
+
+@secret.command()
+async def remove(name: Name) -> None:
+    """Forget a secret."""
+
+    def delete(tx: Tx) -> None:
+        if not tx.delete(SECRETS, name):
+            remedy = "See `lockgate secret list`."
+            raise LockgateError("secret_unknown", f"There is no secret named {name}", remedy=remedy)
+
+    async with open_log() as (_, audit):
+        await audit.commit(_record("secret_removed", name=name), delete)
+    output.note(f"Removed {name}.")
+
+
+@secret.command("rotate-key")
+async def rotate_key(
+    revoke: Annotated[
+        bool, typer.Option("--revoke", help="Also void every state sealed so far.")
+    ] = False,
+) -> None:
+    """Seal callers' state with a new key. Exchanges under way go on, unless revoked.
+
+    To replace LOCKGATE_SECRET_KEY itself, run any command once with the new key in it and the old
+    one in LOCKGATE_PREVIOUS_SECRET_KEY.
+    """
+    async with open_log() as (_, audit):
+        record = _record("sealing_key_rotated", revoked=revoke)
+        await audit.commit(record, lambda tx: sealing.rotate(tx, revoke=revoke))
+    output.note("The sealing key is new" + (", and the earlier ones are void." if revoke else "."))
+
+
+def _piped() -> str:
+    data = sys.stdin.buffer.read(SECRET_BYTES + 1)
+    if len(data) > SECRET_BYTES:
+        raise _unfit(f"is over the limit of {SECRET_BYTES} bytes")
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise _unfit("is not UTF-8") from None
+
+
+def _unfit(reason: str) -> ConfigError:
+    return ConfigError("secret_invalid", f"The value {reason}", remedy="Nothing was stored.")
+
+
+def _record(outcome: str, **detail: object) -> Record:
+    return Record(time=time.time(), kind="config", caller=OWNER, outcome=outcome, detail=detail)
