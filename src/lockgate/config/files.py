@@ -3,6 +3,7 @@
 A cloned repository is not the user: a project's file found on its own can only declare servers.
 """
 
+import contextlib
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -84,6 +85,30 @@ def load(explicit: Path | None = None, folder: Path | None = None) -> Config:
             )
         servers |= _declare(own, project, "project")
     return Config(settings, servers, main, project, explicit is not None)
+
+
+def stamp(explicit: Path | None, folder: Path) -> object:
+    """Differs once any file that `load` or the lockfile's reader would read has changed."""
+    main, project = locate(explicit, folder)
+    stamps = []
+    for path in (main, project or main, (project or main).with_name(LOCK_NAME)):
+        with contextlib.suppress(OSError):
+            found = path.stat()
+            stamps.append((path, found.st_mtime_ns, found.st_size, found.st_ino))
+    return stamps
+
+
+def differences(old: Config, new: Config) -> dict[str, list[str]]:
+    """Which servers and tables an edit touched. Values are left out: they may be secrets."""
+    tables = [name for name in Settings.__struct_fields__ if name != "servers"]
+    both = old.servers.keys() & new.servers.keys()
+    found = {
+        "added": sorted(new.servers.keys() - both),
+        "removed": sorted(old.servers.keys() - both),
+        "edited": sorted(name for name in both if old.servers[name] != new.servers[name]),
+        "settings": [n for n in tables if getattr(old.settings, n) != getattr(new.settings, n)],
+    }
+    return {what: names for what, names in found.items() if names}
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:

@@ -2,6 +2,7 @@
 
 ${NAME}  ${env:NAME}    an environment variable
 ${NAME:-default}        the default when it is unset or empty
+${PWD}                  the folder that Lockgate was started in
 ${secret:NAME}          a secret in the store
 ${file:PATH}            a file's text
 $${                     a literal ${
@@ -78,8 +79,9 @@ class Expander:
         if "\0" in text:
             raise ConfigError("config_invalid", "A value holds a NUL character", stage="locate")
         self.secrets.update(_URL_PASSWORD.findall(text))
-        if secret and text:
-            self.secrets.update((text, text.removeprefix("Bearer ").removeprefix("Basic ")))
+        if secret and (words := text.split()):
+            # In "Bearer TOKEN" and its like, the token is a secret by itself.
+            self.secrets.update((text.strip(), words[-1] if len(words) == 2 else text))
         return text
 
     def path(self, template: str) -> str:
@@ -94,6 +96,8 @@ class Expander:
             return match[0]
         if source == "file":
             value: str | None = read_text(self._folder / Path(name).expanduser()).strip()
+        elif name == "PWD" and source != "secret":
+            value = str(Path.cwd())  # Editors leave the variable stale, and Windows has none.
         else:
             value = (self._stored if source == "secret" else os.environ).get(name)
         if not value and default is not None:

@@ -101,6 +101,10 @@ class Entry(Section, frozen=True, kw_only=True):
         if self.command and (self.headers or self.auth not in (None, "none")):
             raise ValueError("`headers` and `auth` are for a server with a `url`")
 
+    def labelled(self, label: Label) -> bool:
+        """Whether the server, or any one of its tools, has this label."""
+        return label in self.labels or any(label in rule.labels for rule in self.tools.values())
+
     def rule(self, tool: str) -> ToolRule:
         return self.tools.get(tool, _NO_RULE)
 

@@ -15,7 +15,7 @@ class Flow(Struct, frozen=True):
     allowed: frozenset[str] = frozenset()  # Servers, by key, that a person let out for this run.
 
     def after(self, labels: Iterable[str], call: str) -> "Flow":
-        brought = {label: call for label in labels}
+        brought = dict.fromkeys(labels, call)
         return self.merge(Flow(brought.get("private", ""), brought.get("untrusted", "")))
 
     def merge(self, other: "Flow") -> "Flow":

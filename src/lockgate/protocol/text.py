@@ -1,6 +1,7 @@
 """Showing untrusted text to a person."""
 
 import re
+import shlex
 import unicodedata
 
 # Letters and marks that draw nothing (Unicode's Default_Ignorable_Code_Point outside class C).
@@ -26,3 +27,8 @@ def visible(text: str) -> str:
 def one_line(text: str) -> str:
     """Like `visible`, for a name or a cell that must not start a line of its own."""
     return visible(text).replace("\n", "<U+000A>").replace("\t", "<U+0009>")
+
+
+def command(*words: str) -> str:
+    """A `lockgate` command line that is safe to paste, whatever a name in it holds."""
+    return one_line(shlex.join(["lockgate", *words]))

@@ -41,7 +41,9 @@ def launch(redacted: Target) -> bytes:
         for name, value in redacted.env.items()
         if name not in entry.env
     }
-    places = [redacted.cwd, redacted.roots, redacted.ca_file, redacted.oauth.issuer]
+    # An editor's server follows the editor from folder to folder, and its entry says so.
+    cwd = None if entry.cwd == "${PWD}" else redacted.cwd
+    places = [cwd, redacted.roots, redacted.ca_file, redacted.oauth.issuer]
     spelled = [sorted(entry.env.items()), sorted(entry.headers.items())]
     what = [redacted.command, redacted.url, redacted.sse_post_url, places]
     return wire.dumps([what, sorted(from_file.items()), spelled])

@@ -1,0 +1,152 @@
+"""Calls that wait for a person in the console or the command line, and remembered answers.
+
+Nothing here is reachable over MCP: a model must never be able to approve its own call.
+"""
+
+import time
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lockgate.host.runs import Run
+from lockgate.model.caller import OWNER
+from lockgate.model.record import Record
+from lockgate.policy.flow import Flow
+from lockgate.protocol.errors import ConfigError
+from lockgate.store import Table, Tx
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+Answer = Literal["once", "run", "remember", "refuse"]
+
+
+class Approval(Struct, frozen=True, kw_only=True):
+    id: str
+    status: Literal["waiting", "granted", "refused"] = "waiting"
+    user: str
+    agent: str | None
+    run: str
+    server: str
+    tool: str
+    arguments: Any
+    reason: str  # The flow guard's objection, if that is why it waits.
+    created: float
+    expires: float
+    # For the host alone:
+    call: str  # A digest of everything that makes it this call.
+    subject: str  # A digest of the caller and the exact definition.
+    server_key: str
+    run_key: str
+    run_lifetime: float
+
+
+class Remembered(Struct, frozen=True, kw_only=True):
+    user: str
+    agent: str | None
+    server: str
+    tool: str
+    server_key: str
+    expires: float
+    run: str | None = None  # If it is for one run only.
+
+
+APPROVALS = Table("approval", Approval, announce=True, secret=True)
+REMEMBERED = Table("remembered", Remembered)  # By subject, or "SUBJECT/RUN".
+
+
+async def waiting(core: "Core", user: str | None = None) -> list[Approval]:
+    """Oldest first."""
+    found = (await core.store.items(APPROVALS)).values()
+    mine = (it for it in found if it.status == "waiting" and user in (None, it.user))
+    return sorted(mine, key=lambda approval: approval.created)
+
+
+async def decide(
+    core: "Core", id: str, answer: Answer, *, by: str = OWNER, user: str | None = None
+) -> Approval:
+    """Answer a waiting call. With `user`, only if it is theirs."""
+    approval = await core.store.get(APPROVALS, id)
+    if approval is None or approval.status != "waiting" or user not in (None, approval.user):
+        raise _unknown(id)
+    limits, now = core.config.limits, time.time()
+    status: Literal["granted", "refused"] = "refused" if answer == "refuse" else "granted"
+    decided = replace(approval, status=status, expires=now + limits.answer_seconds)
+
+    def write(tx: Tx) -> None:
+        if tx.get(APPROVALS, id) != approval:
+            raise _unknown(id)
+        tx.put(APPROVALS, id, decided, expires=decided.expires)
+        if answer == "remember":
+            remember(tx, approval, now + limits.remember_seconds)
+        elif answer == "run":
+            remember(tx, approval, now + limits.named_run_seconds, approval.run)
+            if approval.reason:
+                let_out(tx, approval)
+
+    record = Record(
+        time=now,
+        kind="consent",
+        caller=by,
+        agent=approval.agent,
+        run=approval.run,
+        server=approval.server,
+        tool=approval.tool,
+        outcome=status,
+        consent=None if answer == "refuse" else answer,
+        detail={"approval": id, "user": approval.user},
+    )
+    await core.audit.commit(record, write)
+    return decided
+
+
+async def forget(core: "Core", key: str, *, by: str = OWNER) -> None:
+    """Take back a remembered answer, by its key in REMEMBERED."""
+    if (it := await core.store.get(REMEMBERED, key)) is None:
+        raise _unknown(key)
+    record = Record(
+        time=time.time(),
+        kind="consent",
+        caller=by,
+        agent=it.agent,
+        server=it.server,
+        tool=it.tool,
+        outcome="forgotten",
+    )
+    await core.audit.commit(record, lambda tx: tx.delete(REMEMBERED, key))
+
+
+def withdraw(tx: Tx, server_key: str) -> None:
+    """Take back every answer that was given for a server."""
+    for key, approval in tx.items(APPROVALS).items():
+        if approval.server_key == server_key:
+            tx.delete(APPROVALS, key)
+    for key, remembered in tx.items(REMEMBERED).items():
+        if remembered.server_key == server_key:
+            tx.delete(REMEMBERED, key)
+
+
+def remember(tx: Tx, it: Approval, expires: float, run: str | None = None) -> None:
+    kept = Remembered(
+        user=it.user,
+        agent=it.agent,
+        server=it.server,
+        tool=it.tool,
+        server_key=it.server_key,
+        expires=expires,
+        run=run,
+    )
+    tx.put(REMEMBERED, it.subject if run is None else f"{it.subject}/{run}", kept, expires=expires)
+
+
+def let_out(tx: Tx, it: Approval) -> None:
+    """Lift the flow guard for this server, for the rest of the run that asked and no later one."""
+    run = Run(it.run_key, it.run, it.run_lifetime, 0, 0)
+    if run.is_current(tx):
+        run.put(tx, Flow(allowed=frozenset({it.server_key})))
+
+
+def _unknown(id: str) -> ConfigError:
+    problem = f"Nothing waits under {id}: it may have expired or been answered"
+    return ConfigError("approval_unknown", problem, remedy="Run `lockgate approvals`.")

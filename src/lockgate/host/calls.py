@@ -1,0 +1,227 @@
+"""The way through: route, admit, record, send, shape, record.
+
+Every tool call, prompt, read and completion from every face takes this one path. Whatever becomes
+of it, it leaves an audit record.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from lockgate.host import consent, failures, results, rounds, sending, signin
+from lockgate.host.call import Call, Refusal, Route
+from lockgate.host.link import Link
+from lockgate.host.request import Request
+from lockgate.model.record import Record
+from lockgate.policy import rate, shaping
+from lockgate.protocol import headers
+from lockgate.protocol.errors import (
+    REFUSED,
+    LockgateError,
+    NeedsLogin,
+    RpcError,
+    ServerError,
+    StoreUnavailable,
+)
+from lockgate.protocol.wire import Json
+from lockgate.store import Tx
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+Router = Callable[["Core", Request], Awaitable[Route]]
+
+
+class Calls:
+    def __init__(self, core: "Core") -> None:
+        self._core = core
+        self._limiter = rate.Limiter()
+        self._numbers = itertools.count()
+
+    async def take(self, request: Request, router: Router) -> Json:
+        core, caller, started = self._core, request.caller, time.perf_counter()
+        record, call = self.record(request), None
+        try:
+            run = await core.runs.of(caller, record.time)
+            record.run = run.id
+            route = await router(core, request)
+            self._describe(record, route)
+            self._check_caller(request, route)
+            call = Call(request, route, run, rounds.opened(core, request, route))
+            if call.round.replica not in ("", core.store.id):
+                record.outcome = ""  # The replica that holds the parked call keeps the record.
+                return await core.relay.forward(call.round.replica, request)
+            return await self._through(call, record)
+        except sending.Outdated:
+            record.outcome = ""
+            return await self.take(request, router)
+        except (RpcError, LockgateError) as error:
+            if record.outcome:
+                record.outcome, record.code = failures.outcome(error, call)
+            return failures.reply(core, request, error, call)
+        except asyncio.CancelledError:
+            record.outcome = record.outcome and "cancelled"
+            raise
+        finally:
+            if record.outcome:
+                record.ms = round((time.perf_counter() - started) * 1000, 3)
+                self._finish(record, request, call)
+
+    async def _through(self, call: Call, record: Record) -> Json:
+        core = self._core
+        self._check_arguments(call)
+        self._check_rate(call)
+        try:
+            link = await self._verified(call)
+            result = await consent.settle(core, call)
+            if result is None:
+                await self._record_intent(call, record)
+                result = await self._answer(call, link)
+        except NeedsLogin as error:
+            result = await signin.ask(core, call, error)
+        kind = result["resultType"]
+        record.outcome = kind if kind != "complete" else "error" if result.get("isError") else "ok"
+        if kind == "complete":
+            result = self.shaped(result, call.route.text_only, record)
+        return result
+
+    def shaped(self, result: Json, text_only: bool, record: Record) -> Json:
+        """A finished, masked result as its caller gets it, noted in its audit record."""
+        config = self._core.config
+        if config.settings.audit.results:
+            record.result = shaping.excerpt(result, config.limits.audit_result_bytes)
+        return shaping.as_text(result, config.limits.result_text_bytes) if text_only else result
+
+    # Admission, in order. What the server lists now is compared in `_verified`, which may
+    # start it, and so comes after all that can refuse a call for nothing.
+
+    def _check_caller(self, request: Request, route: Route) -> None:
+        if not route.server.usable:
+            raise route.server.refusal()
+        if not request.caller.holds(scopes := route.standing.scopes):
+            data = {"code": "insufficient_scope", "scopes": list(scopes)}
+            raise RpcError(REFUSED, f"This needs the scopes {' '.join(scopes)}", data, status=403)
+
+    def _check_arguments(self, call: Call) -> None:
+        request, item = call.request, call.route.item
+        if item is None or request.method != "tools/call":
+            return
+        arguments = call.arguments or {}
+        if request.headers is not None and item.param_headers:
+            headers.check_params(request.headers, item.param_headers, arguments)
+        if fault := item.check_input(arguments):
+            problem = f"The arguments do not fit the tool's schema: {fault}"
+            raise Refusal("invalid_arguments", problem, stage="admit")
+
+    def _check_rate(self, call: Call) -> None:
+        round, route, caller = call.round, call.route, call.request.caller
+        if round.consent or round.link or round.asked in ("consent", "flow"):
+            return  # Counted when it began, and this state works once.
+        core, limits = self._core, []
+        if everything := core.config.settings.gateway.rate:
+            limits.append((caller.user, everything))
+        if own := core.catalog(caller).agent.rate:
+            limits.append((caller.id, own))
+        if call.request.method == "tools/call" and (
+            one := route.server.entry.rule(route.name).rate
+        ):
+            limits.append((f"{caller.user}\n{route.server.key}\n{route.name}", one))
+        if limits and (wait := math.ceil(self._limiter.take(limits, time.monotonic()))):
+            raise RpcError(
+                REFUSED,
+                f"Too many calls. Try again in {wait} s",
+                {"code": "rate_limited", "retryAfter": wait},
+                status=429,
+                headers={"Retry-After": str(wait)},
+            )
+
+    async def _verified(self, call: Call) -> Link:
+        if call.round.asked == "login":
+            await signin.await_login(self._core, call)
+        return await sending.link_for(self._core, call)
+
+    async def _record_intent(self, call: Call, record: Record) -> None:
+        """What changes the world or spends a consent is on disk before it is sent."""
+        audit = self._core.audit
+        record.consent = call.consent or None
+        if call.route.standing.read_only and not call.spending:
+            if audit.full:
+                problem = "The audit log cannot be written, and its backlog is full"
+                raise StoreUnavailable("store_unavailable", problem, stage="admit")
+            return
+
+        def spend(tx: Tx) -> None:
+            for work in call.spending:
+                work(tx)
+
+        await audit.commit(msgspec.structs.replace(record, outcome="sent"), spend)
+        call.recorded = True
+
+    async def _answer(self, call: Call, link: Link) -> Json:
+        core, route = self._core, call.route
+        try:
+            result, link = await sending.send(core, call, link)
+        except (RpcError, ServerError):
+            await self._label(call)  # An error can carry data too.
+            raise
+        await self._label(call)
+        if result["resultType"] == "input_required":
+            return results.question(core, call, link, result)
+        if result["resultType"] == "task":
+            result = await core.tasks.adopt(call, link, result)
+        result = results.cleaned(core, result)
+        if result["resultType"] == "complete" and call.request.method == "tools/call":
+            results.check_output(route.item, result)
+        core.resources.links.note(call.request.caller, route.server, result)
+        return result
+
+    async def _label(self, call: Call) -> None:
+        if labels := call.route.standing.labels:
+            name = f"{call.route.name[:200]} on {call.route.server.name}"
+            await self._core.runs.label(call.run, labels, name)
+
+    # The record
+
+    def record(self, request: Request) -> Record:
+        return Record(
+            time=time.time(),
+            call=f"{self._core.store.id}-{next(self._numbers):x}",
+            caller=request.caller.user,
+            agent=request.caller.agent,
+            method=request.method,
+            outcome="failed",
+        )
+
+    async def note(self, request: Request, outcome: str, code: str | None = None) -> None:
+        """Record a call of one of Lockgate's own tools."""
+        core, record = self._core, self.record(request)
+        record.run = (await core.runs.of(request.caller, record.time)).id
+        record.server, record.tool = "lockgate", request.params["name"]
+        record.arguments = core.masker.arguments(request.params.get("arguments"))
+        record.outcome, record.code, record.ms = outcome, code, 0
+        self.keep(record, admitted=False)
+
+    def _describe(self, record: Record, route: Route) -> None:
+        masker = self._core.masker
+        record.server, record.tool = route.server.name, masker.text(route.name)
+        if (arguments := route.params.get("arguments")) is not None:
+            record.arguments = masker.arguments(arguments, route.server.entry.rule(route.name).mask)
+
+    def _finish(self, record: Record, request: Request, call: Call | None) -> None:
+        if record.server is None:
+            # It had no route. Its arguments are left out: no rule says which of them to mask.
+            asked = request.params.get("name") or request.params.get("uri")
+            record.tool = self._core.masker.text(asked)[:500] if type(asked) is str else None
+        self.keep(record, admitted=call is not None and (call.sent or call.recorded))
+
+    def keep(self, record: Record, *, admitted: bool) -> None:
+        with contextlib.suppress(StoreUnavailable):  # A refusal, while the backlog is full.
+            self._core.audit.add(record, admitted=admitted)
+        for observe in self._core.observers:
+            observe(record)

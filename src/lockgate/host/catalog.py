@@ -1,0 +1,131 @@
+"""What one agent's callers may see, with the table from exported name to server and original.
+
+A catalog is built from pins alone, so it holds nothing unapproved. It also holds what is approved
+but out of service just now, so that names stay put and a call can be told why. `shows` decides.
+"""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lockgate.config.schema import Agent, Names, Rules
+from lockgate.host.server import Server
+from lockgate.model.caller import Caller
+from lockgate.model.pin import Approved
+from lockgate.policy import names, schemas, standing
+from lockgate.policy.standing import Standing
+from lockgate.protocol import headers
+from lockgate.protocol.wire import Json
+
+STATUS_TOOL = "lockgate_status"
+SEARCH_TOOLS = ("find_tools", "call_tool")
+
+Check = Callable[[Any], str | None]
+
+
+@dataclass(eq=False)
+class Item:
+    """One approved tool, prompt or template."""
+
+    server: Server
+    key: str
+    name: str  # The server's own name for it.
+    approved: Approved
+    standing: Standing
+    exported: str = ""
+    output_warned: bool = False
+
+    @cached_property
+    def check_input(self) -> Check:
+        return schemas.checker(self.approved.definition["inputSchema"])
+
+    @cached_property
+    def check_output(self) -> Check | None:
+        schema = self.approved.definition.get("outputSchema")
+        return None if schema is None else schemas.checker(schema)
+
+    @cached_property
+    def param_headers(self) -> headers.ParamHeaders:
+        return headers.declared(self.approved.definition["inputSchema"])
+
+
+class Catalog:
+    def __init__(self, servers: Iterable[Server], agent: Agent | None, rules: Rules) -> None:
+        """`agent` is None for the machine's own user, who gets every server."""
+        self.agent = agent or Agent()
+        self.servers = [s for s in servers if agent is None or s.name in agent.servers]
+        self.text_only = (self.agent.results or rules.results) == "text"
+        self.searching = self.agent.tools == "search"
+        items: dict[str, list[Item]] = {"tool": [], "prompt": [], "template": []}
+        for server in self.servers:
+            for item in _items(server):
+                items[item.key.partition(":")[0]].append(item)
+        style = self.agent.names or rules.names
+        reserved = (STATUS_TOOL, *(SEARCH_TOOLS if self.searching else ()))
+        self.tools = _named(items["tool"], style, reserved)
+        self.prompts = _named(items["prompt"], style, ())
+        self.templates = items["template"]
+        if type(patterns := self.agent.tools) is tuple:
+            wanted = re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match
+            self.tools = {name: item for name, item in self.tools.items() if wanted(name)}
+
+    def open_to(self, caller: Caller) -> list[Server]:
+        return [s for s in self.servers if s.usable and caller.holds(s.entry.caller_scopes)]
+
+    def shown(self, items: Iterable[Item], caller: Caller) -> list[Item]:
+        return [item for item in items if shows(item.server, item.key, item.standing, caller)]
+
+    def definition(self, item: Item, caller: Caller) -> Json:
+        """A tool or prompt as it is listed: the approved definition, never the live one."""
+        listed = {**item.approved.definition, "name": item.exported}
+        if not item.standing.read_only and standing.hint(listed, "readOnlyHint") is True:
+            # An editor may skip its own prompt on this word, which nobody has vouched for.
+            listed["annotations"] = {**listed["annotations"], "readOnlyHint": False}
+        if self.text_only:
+            listed.pop("outputSchema", None)  # Clients fail a call that then lacks the structure.
+        if is_down(item.server, caller):
+            listed["description"] = f"[Unavailable just now] {listed.get('description') or ''}"
+            meta = listed.get("_meta")
+            listed["_meta"] = {**(meta if type(meta) is dict else {}), "lockgate/unavailable": True}
+        return listed
+
+
+def shows(server: Server, key: str, rights: Standing, caller: Caller) -> bool:
+    """Whether an approved definition is in this caller's listing."""
+    if not (server.usable and rights.policy != "deny" and caller.holds(rights.scopes)):
+        return False
+    seen = server.seen.get(server.owner(caller.user))
+    approved = server.approved.get(key)
+    return approved is not None and (seen is None or seen.digests.get(key) == approved.digest)
+
+
+def is_down(server: Server, caller: Caller) -> bool:
+    breaker = server.breakers.get(server.owner(caller.user)) if server.breakers else None
+    return breaker is not None and breaker.until > 0
+
+
+def _items(server: Server) -> Iterable[Item]:
+    if server.pin is None or not server.entry.enabled:
+        return
+    entry, level = server.entry, server.pin.level
+    for key, approved in server.pin.definitions.items():
+        kind, _, name = key.partition(":")
+        if kind == "tool":
+            rights = standing.of_tool(entry, level, name, approved)
+        else:
+            rights = standing.of_read(entry, level, approved)
+        if kind != "instructions" and rights.policy != "deny":
+            yield Item(server, key, name, approved, rights)
+
+
+def _named(items: list[Item], style: Names, reserved: tuple[str, ...]) -> dict[str, Item]:
+    """By exported name, in the order of those names."""
+    table = names.export(
+        ((it.server.name, it.server.prefix, it.name) for it in items), style, reserved
+    )
+    for item in items:
+        item.exported = table[item.server.name, item.name]
+    return {item.exported: item for item in sorted(items, key=lambda item: item.exported)}

@@ -1,0 +1,167 @@
+"""Getting a person's yes for a call.
+
+1. A yes is for one call, and is spent in the transaction of that call's audit record.
+2. Only an answer that comes with the sealed state of its question counts.
+3. Nothing lifts the flow guard but a yes to the flow guard's own question.
+"""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from lockgate.host import approvals, rounds
+from lockgate.host.approvals import APPROVALS, REMEMBERED, Approval
+from lockgate.host.call import Call, Refusal
+from lockgate.host.request import CONSENT_KEY
+from lockgate.host.sending import NO_COMPLETIONS
+from lockgate.policy import forms
+from lockgate.protocol import questions, wire
+from lockgate.protocol.text import command
+from lockgate.protocol.wire import Json
+from lockgate.store import Tx
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+QUESTION = "lockgate_consent"
+_CALLER_DIGITS = 4  # An approval's id starts with its caller's digest, so that they can be counted.
+
+
+async def settle(core: "Core", call: Call) -> Json | None:
+    """None if the call may go on, or else the question to ask. Raises Refusal."""
+    round, route = call.round, call.route
+    mode = core.catalog(call.request.caller).agent.consent
+    objection = ""
+    if "egress" in route.standing.labels and not round.sent:
+        objection = await core.runs.objection(call.run, route.server.key)
+
+    if round.consent and (round.cleared or not objection):
+        call.consent, call.cleared = round.consent, round.cleared
+        call.spending.append(lambda tx: rounds.spend(tx, round))
+        return None
+    asked = round.asked == "flow" or (round.asked == "consent" and not objection)
+    if asked and mode != "out_of_band" and await _answered(core, call, objection):
+        return None
+    if not objection:
+        if route.standing.policy == "allow":
+            return None
+        if mode == "editor":
+            call.consent = "editor"
+            return None
+
+    if call.request.method == "completion/complete":
+        return NO_COMPLETIONS  # Nobody can be asked for each key that they press.
+
+    wanted = _approval(core, call, objection)
+    remembered, approval = await core.store.report(
+        lambda tx: (
+            tx.get(REMEMBERED, wanted.subject)
+            or tx.get(REMEMBERED, f"{wanted.subject}/{wanted.run}"),
+            tx.get(APPROVALS, wanted.id),
+        )
+    )
+    if approval and approval.call == wanted.call and _decided(call, approval, objection):
+        return None
+    if remembered and not objection:
+        call.consent = "run" if remembered.run else "remembered"
+        return None
+    can_ask = not questions.lacking(call.request.capabilities, "elicitation/create", {})
+    if can_ask and mode != "out_of_band":
+        return _question(core, call, wanted)
+    raise await _wait_for_approval(core, wanted)
+
+
+async def _answered(core: "Core", call: Call, objection: str) -> bool:
+    """Whether the request holds a yes. A no is a Refusal, and anything else is no answer."""
+    round = call.round
+    answer: Any = (call.request.params.get("inputResponses") or {}).get(QUESTION)
+    action = answer.get("action") if type(answer) is dict else None
+    if action in ("decline", "cancel"):
+        await core.store.write(lambda tx: rounds.spend(tx, round))
+        raise Refusal("consent_declined", "The user did not allow this call", stage="admit")
+    if action != "accept":
+        return False
+    content = answer["content"] if type(answer.get("content")) is dict else {}
+    call.consent, call.cleared = "once", round.asked == "flow"
+    call.spending.append(lambda tx: rounds.spend(tx, round))
+    it = _approval(core, call, objection)
+    if round.asked == "flow" and content.get("allow_for_run") is True:
+        call.consent = "run"
+        call.spending.append(lambda tx: approvals.let_out(tx, it))
+    elif round.asked == "consent" and content.get("remember") is True:
+        call.consent, until = "remembered", time.time() + core.config.limits.remember_seconds
+        call.spending.append(lambda tx: approvals.remember(tx, it, until))
+    return True
+
+
+def _decided(call: Call, approval: Approval, objection: str) -> bool:
+    if approval.status == "refused":
+        raise Refusal("consent_declined", "A person refused this call", stage="admit")
+    if approval.status != "granted" or (objection and not approval.reason):
+        return False
+
+    def spend(tx: Tx) -> None:
+        if tx.get(APPROVALS, approval.id) != approval:
+            problem = "The approval of this call has been used already"
+            raise Refusal("consent_required", problem, stage="admit")
+        tx.delete(APPROVALS, approval.id)
+
+    call.consent, call.cleared = "approval", bool(approval.reason)
+    call.spending.append(spend)
+    return True
+
+
+def _question(core: "Core", call: Call, it: Approval) -> Json:
+    form = forms.consent(
+        it.server, it.tool, it.arguments, reason=it.reason, offer="run" if it.reason else "remember"
+    )
+    requests = {QUESTION: {"method": "elicitation/create", "params": form}}
+    result = rounds.ask(core, call, requests, asked="flow" if it.reason else "consent")
+    about = {"server": it.server, "tool": it.tool, "arguments": it.arguments, "reason": it.reason}
+    return result | {"_meta": {CONSENT_KEY: about}}
+
+
+async def _wait_for_approval(core: "Core", wanted: Approval) -> Refusal:
+    limit = core.config.limits.waiting_approvals
+
+    def write(tx: Tx) -> None:
+        there = tx.get(APPROVALS, wanted.id)
+        if there and there.call == wanted.call and bool(there.reason) >= bool(wanted.reason):
+            return
+        theirs = tx.items(APPROVALS, wanted.id[:_CALLER_DIGITS]).values()
+        if sum(it.status == "waiting" and it.user == wanted.user for it in theirs) >= limit:
+            problem = f"{limit} calls of yours already wait for approval"
+            raise Refusal("too_many_approvals", problem, stage="admit")
+        tx.put(APPROVALS, wanted.id, wanted, expires=wanted.expires)
+
+    await core.store.write(write)
+    where = f"run `{command('approvals', 'grant', wanted.id)}`"
+    if core.public_url:
+        where += f" or open {core.public_url.rstrip('/')}/console/approvals"
+    return Refusal(
+        "consent_required",
+        f"{wanted.reason} This call needs a person's approval, and has not run.".lstrip(),
+        stage="admit",
+        remedy=f"Ask the user to {where}. Then make the same call again.",
+    )
+
+
+def _approval(core: "Core", call: Call, objection: str) -> Approval:
+    request, route, digest, now = call.request, call.route, core.store.digest, time.time()
+    whole = digest(rounds.binding(request, route))
+    return Approval(
+        id=digest(wire.dumps(request.caller.id))[:_CALLER_DIGITS] + whole[:8],
+        user=request.caller.user,
+        agent=request.caller.agent,
+        run=call.run.id,
+        server=route.server.name,
+        tool=route.name,
+        arguments=core.masker.value(call.arguments),
+        reason=objection,
+        created=now,
+        expires=now + core.config.limits.answer_seconds,
+        call=whole,
+        subject=digest(wire.dumps(rounds.subject(request, route))),
+        server_key=route.server.key,
+        run_key=call.run.key,
+        run_lifetime=call.run.lifetime,
+    )

@@ -1,0 +1,87 @@
+"""What a caller and the audit log are told when a request does not end in a result.
+
+A tool call that fails for a reason that the model can act on, or pass on to its user, gets an
+`isError` result. Everything else is a JSON-RPC error. Both carry a stable code.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from lockgate.host.call import Call, Refusal
+from lockgate.host.request import ERROR_KEY, Request
+from lockgate.protocol import errors
+from lockgate.protocol.errors import (
+    REFUSED,
+    LockgateError,
+    RpcError,
+    ServerError,
+    StoreUnavailable,
+    TrustError,
+)
+from lockgate.protocol.messages import tool_error
+from lockgate.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+_BUSY = ("overloaded", "server_busy")
+# Their messages hold nothing that a server wrote, so every profile shows them.
+_OWN_WORDS = ("server_unavailable", "needs_login", "question_not_allowed", *_BUSY)
+# From a server, these speak of our link to it. A client would take them for its own fault.
+_NOT_THE_CALLERS = (errors.HEADER_MISMATCH, errors.UNSUPPORTED_VERSION, REFUSED)
+
+
+def outcome(error: RpcError | LockgateError, call: Call | None) -> tuple[str, str]:
+    """The audit record's outcome and code."""
+    sent = call is not None and call.sent
+    if isinstance(error, RpcError):
+        if sent:
+            return "error", str(error.code)
+        return "refused", str(error.data.get("code", error.code) if error.data else error.code)
+    if call and _unknown(error, call):
+        return "unknown", error.code
+    return "failed" if sent or isinstance(error, ServerError) else "refused", error.code
+
+
+def reply(
+    core: "Core", request: Request, error: RpcError | LockgateError, call: Call | None = None
+) -> Json:
+    """The result that stands for an error. Raises RpcError where none does."""
+    if isinstance(error, RpcError):
+        raise from_server(core, error) if call and call.sent else error
+    data: Json = {"code": error.code, "stage": error.stage or "call"}
+    text = _words(core, error)
+    if call and _unknown(error, call):
+        data["outcome"] = "unknown"
+        text += " The outcome is unknown: the call may have run. Check before you repeat it."
+    elif call and call.sent and isinstance(error, StoreUnavailable):
+        text += " The call has run, but its result cannot be handed over."
+    if isinstance(error, StoreUnavailable) or error.code in _BUSY:
+        raise RpcError(REFUSED, text, data, status=503, headers={"Retry-After": "1"}) from None
+    if request.method == "tools/call" and isinstance(error, Refusal | ServerError):
+        return tool_error(text) | {"_meta": {ERROR_KEY: data}}
+    if isinstance(error, TrustError):
+        data["trust"] = True
+    raise RpcError(REFUSED, text, data) from None
+
+
+def from_server(core: "Core", error: RpcError) -> RpcError:
+    code = errors.INTERNAL_ERROR if error.code in _NOT_THE_CALLERS else error.code
+    data: Any = core.masker.value(error.data)
+    if core.config.rules.errors == "relayed":
+        return RpcError(code, core.masker.text(error.message), data)
+    # A client cannot act on this one without its data.
+    needed = data if code == errors.MISSING_CAPABILITY else None
+    return RpcError(code, f"The server answered with error {error.code}", needed)
+
+
+def _words(core: "Core", error: LockgateError) -> str:
+    if core.config.rules.errors == "relayed":
+        return core.masker.text(str(error))
+    if isinstance(error, Refusal) or error.code in _OWN_WORDS:
+        return core.masker.text(f"{error.message} [{error.code}] {error.remedy}".rstrip())
+    return f"The request failed [{error.code}]."
+
+
+def _unknown(error: LockgateError, call: Call) -> bool:
+    lost = isinstance(error, ServerError) and error.may_have_run and not error.answered
+    return lost and call.sent and not call.route.standing.read_only

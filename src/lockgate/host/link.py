@@ -1,0 +1,71 @@
+"""One connection in the pool, and how recently it was compared with its pin."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+
+from lockgate.host.server import Server
+from lockgate.policy import standing
+from lockgate.protocol.wire import Json
+from lockgate.trust.state import CONNECTION_FIELDS
+from lockgate.upstream import Connection
+
+_DEFINITIONS_CHANGED = frozenset(
+    f"notifications/{kind}/list_changed" for kind in ("tools", "prompts", "resources")
+)
+
+
+class Link:
+    connection: Connection  # Set before anyone is given the link.
+
+    def __init__(
+        self,
+        server: Server,
+        slot: str,
+        on_notice: Callable[["Link", str, Json], None],
+        on_end: Callable[["Link"], None],
+    ) -> None:
+        self.id = secrets.token_hex(8)
+        self.server = server
+        self.slot = slot  # The user that it is kept for, or "" if all share it.
+        self.owner = server.owner(slot)
+        self.recipe = recipe(server)
+        self.connected = False
+        self.digests: dict[str, str] = {}  # What this very connection last listed.
+        self.fresh_until = 0.0
+        self.notices = 0  # How many times the server has said that its definitions changed.
+        self.used = time.monotonic()
+        self.watched: frozenset[str] = frozenset()
+        self.work: asyncio.Task[None] | None = None  # Connecting or comparing; callers share it.
+        self._on_notice = on_notice
+        self._on_end = on_end
+
+    @property
+    def alive(self) -> bool:
+        return self.connected and self.connection.alive
+
+    def notified(self, method: str, params: Json) -> None:
+        if method in _DEFINITIONS_CHANGED:
+            self.notices += 1
+            self.fresh_until = 0
+        self._on_notice(self, method, params)
+
+    def closed(self) -> None:
+        self._on_end(self)
+
+
+def capabilities(server: Server) -> Json:
+    return standing.offered(standing.may_ask(server.entry, server.state == "trusted"))
+
+
+def recipe(server: Server) -> object:
+    """What a connection was made from. When this changes, it is replaced.
+
+    Header values are not in it: each request reads them anew, so they rotate without a break.
+    """
+    entry, target = server.entry, server.target
+    fields = [getattr(entry, name) for name in (*sorted(CONNECTION_FIELDS), "era", "min_version")]
+    expanded = target and (target.command, target.env, target.url, target.oauth)
+    tls = server.pin and server.pin.tls
+    return fields, expanded, server.launch, tls, entry.per_user, capabilities(server)

@@ -1,0 +1,158 @@
+"""Who wants to hear of changes. Each hears only of real changes to what they themselves can see."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from lockgate.host import lists, status
+from lockgate.host.catalog import Item, is_down
+from lockgate.host.link import Link
+from lockgate.host.request import Notify
+from lockgate.host.server import Server
+from lockgate.model.caller import Caller
+from lockgate.policy import uris
+from lockgate.protocol.errors import INVALID_PARAMS, LockgateError, RpcError
+from lockgate.protocol.messages import field as parameter
+from lockgate.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+_LISTS = {f"{name}ListChanged": name for name in ("tools", "prompts", "resources")}
+
+
+@dataclass(eq=False)
+class _Listener:
+    caller: Caller
+    notify: Notify
+    lists: dict[str, int]  # Each list that it follows, with a fingerprint of what it holds.
+    # For each server, its own URIs and those that the caller knows them by.
+    watched: dict[Server, dict[str, str]] = field(default_factory=dict)
+
+
+class Listeners:
+    def __init__(self, core: "Core") -> None:
+        self._core = core
+        self._all: set[_Listener] = set()
+        self._watching: set[_Listener] = set()
+        self._prints: dict[tuple[Caller, str], int] = {}  # Since the last change.
+        self._announcing = False
+
+    @contextlib.asynccontextmanager
+    async def listen(self, caller: Caller, wanted: Json, notify: Notify) -> AsyncIterator[Json]:
+        """Yields the part of a subscriptions/listen filter that is honoured."""
+        asked = parameter(wanted, "resourceSubscriptions", list, required=False) or []
+        if len(asked) > (limit := self._core.config.limits.subscriptions):
+            raise RpcError(INVALID_PARAMS, f"More than the limit of {limit} subscriptions")
+        if any(type(uri) is not str for uri in asked):
+            raise RpcError(INVALID_PARAMS, '"resourceSubscriptions" must hold strings')
+        honoured: Json = {name: True for name in _LISTS if wanted.get(name) is True}
+        prints = {_LISTS[name]: self._print(caller, _LISTS[name]) for name in honoured}
+        listener = _Listener(caller, notify, prints)
+        self._all.add(listener)
+        try:
+            if asked:
+                honoured["resourceSubscriptions"] = await self._subscribe(listener, asked)
+            yield honoured
+        finally:
+            self._all.discard(listener)
+            self._watching.discard(listener)
+            for server in listener.watched:
+                if link := self._core.pool.running(server, caller.user):
+                    self._core.spawn(self.restore(link))
+
+    def changed(self) -> None:
+        self._prints.clear()
+        if self._all and not self._announcing:
+            self._announcing = True
+            asyncio.get_running_loop().call_soon(self._announce)
+
+    def resources_changed(self, server: Server, slot: str) -> None:
+        for listener in list(self._all):
+            if "resources" in listener.lists and self._reaches(listener, server, slot):
+                listener.notify("notifications/resources/list_changed", {})
+
+    def resource_updated(self, link: Link, params: Json) -> None:
+        server, uri = link.server, params["uri"]
+        for listener in list(self._watching):
+            # The specification lets an update name a part of what was subscribed to.
+            for own, known_as in listener.watched.get(server, {}).items():
+                if uri == own or uri.startswith(own.rstrip("/") + "/"):
+                    if self._reaches(listener, server, link.slot):
+                        shown = uri if known_as == own else uris.qualified(server.name, uri)
+                        notice = self._core.masker.value({"uri": shown})
+                        listener.notify("notifications/resources/updated", notice)
+                    break
+
+    def watchers(self) -> set[tuple[Server, str]]:
+        """Each server that must stay connected, and for which user."""
+        return {(s, it.caller.user) for it in self._watching for s in it.watched if s.usable}
+
+    async def restore(self, link: Link) -> None:
+        """Have a link subscribed to exactly what its listeners watch."""
+        wanted = frozenset(
+            uri
+            for listener in self._watching
+            if link.server in listener.watched and self._reaches(listener, link.server, link.slot)
+            for uri in listener.watched[link.server]
+        )
+        if wanted != link.watched and link.alive:
+            link.watched = wanted
+            with contextlib.suppress(RpcError, LockgateError):
+                await link.connection.watch(wanted)
+
+    async def _subscribe(self, listener: _Listener, asked: list[str]) -> list[str]:
+        core, caller, honoured = self._core, listener.caller, []
+        for uri in dict.fromkeys(asked):
+            with contextlib.suppress(RpcError, LockgateError):
+                place = await core.resources.locate(caller, uri)
+                if await core.resources.may_watch(caller, place):
+                    listener.watched.setdefault(place.server, {})[place.uri] = uri
+                    honoured.append(uri)
+        self._watching.add(listener)
+        if tasks := [core.spawn(self._connect(server, caller)) for server in listener.watched]:
+            await asyncio.wait(tasks, timeout=core.config.limits.handshake_seconds)
+        return honoured
+
+    async def _connect(self, server: Server, caller: Caller) -> None:
+        with contextlib.suppress(LockgateError):  # Upkeep tries again.
+            await self.restore(await self._core.pool.get(server, caller.user))
+
+    def _reaches(self, listener: _Listener, server: Server, slot: str) -> bool:
+        caller, core = listener.caller, self._core
+        mine = core.pool.slot(server, caller.user) == slot
+        return mine and server in core.catalog(caller).open_to(caller)
+
+    def _announce(self) -> None:
+        self._announcing = False
+        for listener in list(self._all):
+            for name, before in listener.lists.items():
+                listener.lists[name] = now = self._print(listener.caller, name)
+                if now != before:
+                    listener.notify(f"notifications/{name}/list_changed", {})
+
+    def _print(self, caller: Caller, name: str) -> int:
+        core, catalog = self._core, self._core.catalog(caller)
+        # Callers who are shown the same share the work.
+        user = caller.user if any(s.entry.per_user for s in catalog.servers) else ""
+        like = Caller(user=user, agent=caller.agent, scopes=caller.scopes), name
+        if like not in self._prints:
+            items: list[Item]
+            if name == "tools":
+                items = lists.listed_tools(catalog, caller)
+                more: object = bool(status.troubles(catalog, caller))
+            elif name == "prompts":
+                items, more = catalog.shown(catalog.prompts.values(), caller), None
+            else:
+                items = list(core.resources.templates(caller).values())
+                more = tuple(s.key for s in catalog.open_to(caller) if s.offers("resources"))
+            marks = (
+                (it.exported, it.approved.digest, it.standing.read_only, is_down(it.server, caller))
+                for it in items
+            )
+            if len(self._prints) >= core.config.limits.streams:
+                self._prints.clear()
+            self._prints[like] = hash((*marks, more))
+        return self._prints[like]

@@ -1,0 +1,58 @@
+"""Asking a connected server for everything that a pin covers."""
+
+import asyncio
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lockgate.model.entry import Entry
+from lockgate.model.pin import INSTRUCTIONS, Definitions
+from lockgate.model.server import Handshake
+from lockgate.protocol.errors import RpcError, ServerError
+from lockgate.trust.definitions import KINDS
+from lockgate.upstream import Connection, Listing
+
+
+class Live(Struct, frozen=True):
+    """What a server says of itself now. Nothing here has been approved."""
+
+    handshake: Handshake  # Without the instructions, which are a definition.
+    chain: tuple[str, ...]
+    definitions: Definitions
+    broken: dict[str, str]  # Why each of these is left out of `definitions`.
+    ttl_ms: int | None
+
+    @property
+    def tools(self) -> list[str]:
+        return [key.removeprefix("tool:") for key in self.definitions if key.startswith("tool:")]
+
+
+async def read(connection: Connection, entry: Entry) -> Live:
+    listings = await asyncio.gather(*(listed(connection, method) for method, _ in KINDS.values()))
+    definitions: Definitions = {}
+    broken: dict[str, str] = {}
+    for (kind, (_, field)), listing in zip(KINDS.items(), listings, strict=True):
+        for position, item in enumerate(listing.items, 1):
+            name = item.get(field) if type(item) is dict else None
+            if type(name) is not str or not name:
+                broken[f"{kind}:#{position}"] = f"it has no {field}"
+                continue
+            if kind == "tool" and (own_words := entry.rule(name).description) is not None:
+                item = {**item, "description": own_words}
+            if definitions.setdefault(key := f"{kind}:{name}", item) != item:
+                broken[key] = "it is listed twice, with different definitions"
+    for key in broken:
+        definitions.pop(key, None)
+    if instructions := connection.handshake.instructions:
+        definitions[INSTRUCTIONS] = {"instructions": instructions}
+    ttl_ms = min((it.ttl_ms for it in listings if it.ttl_ms is not None), default=None)
+    handshake = replace(connection.handshake, instructions=None)
+    return Live(handshake, connection.chain, definitions, broken, ttl_ms)
+
+
+async def listed(connection: Connection, method: str) -> Listing:
+    try:
+        return await connection.list_all(method)
+    except RpcError as error:
+        problem = f"The server answered {method} with error {error.code}: {error.message[:500]}"
+        raise ServerError("listing_failed", problem, stage="handshake").never_ran() from None

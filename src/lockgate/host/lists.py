@@ -1,0 +1,141 @@
+"""Discovery and the four lists. Definitions come from pins, so these wait for no server."""
+
+import base64
+import bisect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from lockgate.host import status
+from lockgate.host.catalog import STATUS_TOOL, Catalog, Item, shows
+from lockgate.host.request import Request
+from lockgate.model.caller import Caller
+from lockgate.model.pin import INSTRUCTIONS
+from lockgate.policy import standing
+from lockgate.protocol import versions
+from lockgate.protocol.errors import INVALID_PARAMS, RpcError
+from lockgate.protocol.messages import field
+from lockgate.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+T = TypeVar("T")
+
+
+async def discover(core: "Core", request: Request) -> Json:
+    catalog = core.catalog(request.caller)
+    # All are declared, since a server that has them can be added at any time.
+    capabilities: Json = {
+        "tools": {"listChanged": True},
+        "prompts": {"listChanged": True},
+        "resources": {"listChanged": True, "subscribe": True},
+        "completions": {},
+        "logging": {},
+        "extensions": {versions.TASKS_EXTENSION: {}},
+    }
+    result = {"supportedVersions": list(versions.ALL), "capabilities": capabilities}
+    if text := instructions(catalog, request.caller):
+        result["instructions"] = text
+    return _cacheable(core, result)
+
+
+def instructions(catalog: Catalog, caller: Caller) -> str:
+    texts = {}
+    for server in catalog.servers:
+        if server.pin and (approved := server.approved.get(INSTRUCTIONS)):
+            rights = standing.of_read(server.entry, server.pin.level, approved)
+            if shows(server, INSTRUCTIONS, rights, caller):
+                texts[server.name] = approved.definition["instructions"]
+    if len(catalog.servers) == 1:
+        return "".join(texts.values())
+    return "\n\n".join(f"# Server: {name}\n\n{text}" for name, text in texts.items())
+
+
+async def tools(core: "Core", request: Request) -> Json:
+    caller = request.caller
+    catalog = core.catalog(caller)
+    core.upkeep.used(catalog, caller)
+    items = listed_tools(catalog, caller)
+    result = _page(
+        core, request, "tools", items, _exported, lambda i: catalog.definition(i, caller)
+    )
+    if catalog.searching and request.params.get("cursor") is None:
+        from lockgate.host import search
+
+        result["tools"][:0] = search.TOOLS
+    if "nextCursor" not in result and status.troubles(catalog, caller):
+        result["tools"].append({"name": STATUS_TOOL, **status.TOOL})
+    return result
+
+
+def listed_tools(catalog: Catalog, caller: Caller) -> list[Item]:
+    if not catalog.searching:
+        return catalog.shown(catalog.tools.values(), caller)
+    favourites = sorted(catalog.tools.keys() & set(catalog.agent.favourites))
+    return catalog.shown(map(catalog.tools.__getitem__, favourites), caller)
+
+
+async def prompts(core: "Core", request: Request) -> Json:
+    caller = request.caller
+    catalog = core.catalog(caller)
+    items = catalog.shown(catalog.prompts.values(), caller)
+    return _page(
+        core, request, "prompts", items, _exported, lambda i: catalog.definition(i, caller)
+    )
+
+
+async def templates(core: "Core", request: Request) -> Json:
+    found = sorted(core.resources.templates(request.caller).items())
+    return _page(
+        core,
+        request,
+        "resourceTemplates",
+        found,
+        lambda pair: pair[0],
+        lambda pair: {**pair[1].approved.definition, "uriTemplate": pair[0]},
+    )
+
+
+async def resources(core: "Core", request: Request) -> Json:
+    found = sorted(await core.resources.listed(request.caller), key=_uri)
+    return _page(core, request, "resources", found, _uri, core.masker.value)
+
+
+def _exported(item: Item) -> str:
+    return item.exported
+
+
+def _uri(resource: Json) -> str:
+    return str(resource["uri"])
+
+
+def _page(
+    core: "Core",
+    request: Request,
+    name: str,
+    items: Sequence[T],
+    key: Callable[[T], str],
+    show: Callable[[T], Json],
+) -> Json:
+    """A cursor is the last key served, so it holds on any replica and across changes."""
+    start = 0
+    if (cursor := field(request.params, "cursor", str, required=False)) is not None:
+        try:
+            marked = base64.b64decode(cursor, validate=True).decode(errors="surrogatepass")
+        except ValueError:
+            marked = ""
+        if not marked.startswith(f"{name}:"):
+            raise RpcError(INVALID_PARAMS, "That cursor did not come from this list")
+        start = bisect.bisect_right(items, marked.partition(":")[2], key=key)
+    end = start + core.config.limits.page_size
+    result: Json = {name: [show(item) for item in items[start:end]]}
+    if end < len(items):
+        last = f"{name}:{key(items[end - 1])}".encode(errors="surrogatepass")
+        result["nextCursor"] = base64.b64encode(last).decode()
+    return _cacheable(core, result)
+
+
+def _cacheable(core: "Core", result: Json) -> Json:
+    # Lists differ by caller, and are promised no longer than a server's own are believed.
+    ttl_ms = int(core.config.limits.recheck_min_seconds * 1000)
+    return {"resultType": "complete", **result, "ttlMs": ttl_ms, "cacheScope": "private"}

@@ -1,0 +1,202 @@
+"""Writing pins, and comparing what a server lists with its pin."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from lockgate.host import approvals
+from lockgate.host.listing import Live
+from lockgate.host.records import DRIFT, HEALTH, PINS, RESOURCES, SEEN, Seen
+from lockgate.host.server import Server
+from lockgate.model.pin import Approved, Definitions, Pin
+from lockgate.model.record import Record
+from lockgate.model.server import Failure
+from lockgate.policy import schemas
+from lockgate.protocol.errors import LockgateError, StoreUnavailable
+from lockgate.protocol.text import command, one_line
+from lockgate.protocol.wire import Json
+from lockgate.store import Table, Tx
+from lockgate.trust import definitions
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+log = logging.getLogger(__name__)
+
+
+async def save(
+    core: "Core",
+    server: Server,
+    pin: Pin,
+    *,
+    by: str,
+    outcome: str,
+    detail: Json | None = None,
+    also: Callable[[Tx], None] | None = None,
+) -> None:
+    """Replace a server's pin, together with its audit record. Returns once it is in force."""
+
+    def write(tx: Tx) -> None:
+        if also:
+            also(tx)
+        tx.put(PINS, server.key, pin)
+        tx.delete(DRIFT, server.key)
+
+    await core.audit.commit(_record(core, server, by, outcome, detail), write)
+    server.breakers.clear()
+    await core.servers.refresh(server)
+
+
+async def forget(core: "Core", server: Server, *, by: str) -> None:
+    """Remove all that the store keeps of a server, so that one of the same name starts afresh."""
+
+    def write(tx: Tx) -> None:
+        tables: tuple[Table[Any], ...] = (PINS, DRIFT, SEEN, HEALTH, RESOURCES)
+        for table in tables:
+            for key in tx.items(table, server.key):
+                tx.delete(table, key)
+        approvals.withdraw(tx, server.key)
+
+    await core.audit.commit(_record(core, server, by, "removed", None), write)
+    await core.logins.forget(server.declared)
+    await core.servers.refresh(server)
+
+
+def observe(server: Server, live: Live, pin: Pin | None) -> Seen:
+    """What is worth keeping of a listing, given the pin that it is compared with."""
+    approved = pin.definitions if pin else {}
+    digests = definitions.digests(live.definitions, approved)
+    held: Definitions = {}
+    broken = dict(live.broken)
+    for key, definition in live.definitions.items():
+        known = approved.get(key)
+        if known and (known.digest == digests[key] or known.level == "denied"):
+            continue
+        if key.startswith("tool:") and (problem := schemas.broken(definition)):
+            broken[key] = problem
+        else:
+            held[key] = definition
+    return Seen(live.handshake, digests, held, broken)
+
+
+def put_seen(tx: Tx, server: Server, owner: str, seen: Seen) -> None:
+    tx.put(SEEN, f"{server.key}/{owner}", seen)
+    tx.delete(HEALTH, f"{server.key}/{owner}")
+
+
+async def compare(core: "Core", server: Server, owner: str, live: Live) -> dict[str, str]:
+    """Take note of a listing, and give its digests. Raises TrustError for a bad signature."""
+    if server.pin and server.pin.signature:
+        from lockgate.host import signed
+
+        await signed.verify(core, server, live)
+    seen = observe(server, live, server.pin)
+    if server.embedded:
+        server.seen[owner] = seen
+        return seen.digests
+    # While the store is away, what differs is held back all the same.
+    with contextlib.suppress(StoreUnavailable):
+        if await _let_through(core, server, seen):
+            seen = observe(server, live, server.pin)
+        if seen != (before := server.seen.get(owner)) or owner in server.health:
+            await _publish(core, server, owner, seen, before)
+    if seen != server.seen.get(owner):
+        server.seen[owner] = seen
+        core.changed()
+    return seen.digests
+
+
+async def drifted(core: "Core", server: Server, error: LockgateError) -> None:
+    """Shut a server out until it is approved again: its TLS key or its signature is wrong."""
+    server.drift = failure = Failure.of(error)
+    server.judge()
+    core.changed(catalog=True)
+    record = _record(core, server, "", "changed", {"reason": error.message})
+    record.code = error.code
+    with contextlib.suppress(StoreUnavailable):
+        await core.audit.commit(record, lambda tx: tx.put(DRIFT, server.key, failure))
+
+
+async def _publish(
+    core: "Core", server: Server, owner: str, seen: Seen, before: Seen | None
+) -> None:
+    def write(tx: Tx) -> None:
+        put_seen(tx, server, owner, seen)
+
+    news = [
+        key
+        for key in seen.held
+        if before is None or before.digests.get(key) != seen.digests[key] or key not in before.held
+    ]
+    if news:
+        shown, remedy = one_line(", ".join(news[:10])), command("approve", server.name)
+        log.warning("%s: held back %s. Run `%s`.", one_line(server.name), shown, remedy)
+        await core.audit.commit(_record(core, server, "", "held", {"held": news}), write)
+    else:
+        await core.store.write(write)
+    await core.servers.refresh(server)
+
+
+class _Overtaken(Exception):
+    """Somebody changed the pin meanwhile, and their word stands."""
+
+
+async def _let_through(core: "Core", server: Server, seen: Seen) -> bool:
+    """Pin what `new_tools` and `changes` let in without review."""
+    pin, entry = server.pin, server.entry
+    takes_new = (entry.new_tools or core.config.rules.new_tools) == "enable"
+    takes_changes = entry.changes == "accept"
+    if not (seen.held and (takes_new or takes_changes)):
+        return False
+    if pin is None or pin.signature or core.lock or not server.usable:
+        return False
+    from lockgate.trust import unreviewed
+
+    others = other_tools(core, server)
+    taken: dict[str, Approved] = {}
+    for key, definition in seen.held.items():
+        old = pin.definitions.get(key)
+        wanted = takes_changes if old or key.startswith("instructions:") else takes_new
+        if wanted and (it := unreviewed.admit(old, definition, seen.digests[key], others)):
+            taken[key] = it
+    if not taken:
+        return False
+
+    def unchanged(tx: Tx) -> None:
+        if tx.get(PINS, server.key) != pin or tx.get(DRIFT, server.key):
+            raise _Overtaken
+
+    diff = {
+        key: {"old": (old := pin.definitions.get(key)) and old.definition, "new": it.definition}
+        for key, it in taken.items()
+    }
+    wider = replace(pin, definitions=pin.definitions | taken)
+    try:
+        await save(core, server, wider, by="", outcome="accepted", detail=diff, also=unchanged)
+    except _Overtaken:
+        await core.servers.refresh(server)
+    return True
+
+
+def other_tools(core: "Core", server: Server) -> set[str]:
+    """The tools of other servers, which this server's definitions have no reason to mention."""
+    theirs = {
+        key for other in core.servers.values() if other is not server for key in other.approved
+    }
+    own = server.approved.keys() | {key for seen in server.seen.values() for key in seen.digests}
+    return {name for kind, name in map(definitions.split, theirs - own) if kind == "tool"}
+
+
+def _record(core: "Core", server: Server, by: str, outcome: str, detail: Json | None) -> Record:
+    return Record(
+        time=time.time(),
+        kind="approval",
+        caller=by,
+        server=server.name,
+        outcome=outcome,
+        detail=core.masker.value(detail),
+    )

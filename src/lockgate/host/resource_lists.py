@@ -1,0 +1,110 @@
+"""Each server's list of resources. It is data, so it is cached and never pinned.
+
+A local server that is not running is answered for by what it last listed, and a slow one is
+waited for only briefly. A private list is kept for the user who got it.
+"""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from lockgate.host import listing
+from lockgate.host.records import RESOURCES, Resources
+from lockgate.host.server import Server
+from lockgate.protocol.errors import LockgateError, StoreUnavailable
+from lockgate.protocol.wire import Json
+from lockgate.store import Tx
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+
+@dataclass
+class _List:
+    items: dict[str, Json] | None = None  # By URI. None until something is known.
+    until: float = 0
+    link: str = ""  # The connection that listed it.
+    notices: int = 0
+    used: float = field(default_factory=time.monotonic)
+    asking: asyncio.Task[None] | None = None
+    patience: float = 0  # When to stop waiting for that.
+    missed: bool = False  # Whether somebody was answered without it.
+
+
+class Lists:
+    def __init__(self, core: "Core") -> None:
+        self._core = core
+        self._lists: dict[tuple[str, str], _List] = {}  # By server key and user.
+
+    async def of(self, server: Server, user: str, *, fresh: bool) -> dict[str, Json]:
+        if not server.offers("resources"):
+            return {}
+        core, limits = self._core, self._core.config.limits
+        kept = self._lists.get((server.key, user)) or await self._stored(server, user)
+        kept.used = now = time.monotonic()
+        link = core.pool.running(server, user)
+        if kept.items is not None:
+            current = link is not None and link.id == kept.link and now < kept.until
+            if current or not fresh or (server.entry.command and link is None):
+                return kept.items
+        if kept.asking is None or kept.asking.done():
+            kept.asking, kept.missed = core.spawn(self._ask(server, user, kept)), False
+            wait = limits.handshake_seconds if kept.items is None else limits.listing_wait_seconds
+            kept.patience = now if server.owner(user) in server.health else now + wait
+        await asyncio.wait([kept.asking], timeout=max(0, kept.patience - now))
+        kept.missed = not kept.asking.done()
+        return kept.items or {}
+
+    def outdate(self, server: Server) -> None:
+        for (key, _), kept in self._lists.items():
+            if key == server.key:
+                kept.until = 0
+                kept.notices += 1
+
+    def expire(self) -> None:
+        oldest = time.monotonic() - self._core.config.limits.connection_idle_seconds
+        self._lists = {place: kept for place, kept in self._lists.items() if kept.used > oldest}
+
+    def clear(self) -> None:
+        self._lists = {}
+
+    async def _stored(self, server: Server, user: str) -> _List:
+        kept = _List()
+        with contextlib.suppress(StoreUnavailable):
+            stored = await self._core.store.report(
+                lambda tx: (
+                    tx.get(RESOURCES, f"{server.key}/{user}") or tx.get(RESOURCES, f"{server.key}/")
+                )
+            )
+            kept.items = _by_uri(stored.items) if stored else None
+        return self._lists.setdefault((server.key, user), kept)
+
+    async def _ask(self, server: Server, user: str, kept: _List) -> None:
+        core, limits, notices = self._core, self._core.config.limits, kept.notices
+        try:
+            link = await core.pool.get(server, user)
+            answer = await listing.listed(link.connection, "resources/list")
+        except LockgateError:
+            return  # The other servers' resources are served without these.
+        before, kept.items, kept.link = kept.items, _by_uri(answer.items), link.id
+        if notices == kept.notices:
+            seconds = limits.recheck_min_seconds if answer.ttl_ms is None else answer.ttl_ms / 1000
+            kept.until = time.monotonic() + min(seconds, limits.recheck_max_seconds)
+        if kept.items == before:
+            return
+        if kept.missed:
+            core.listeners.resources_changed(server, link.slot)
+        public = answer.public and not server.entry.per_user
+
+        def write(tx: Tx) -> None:
+            tx.delete(RESOURCES, f"{server.key}/{user if public else ''}")
+            tx.put(RESOURCES, f"{server.key}/{'' if public else user}", Resources(answer.items))
+
+        with contextlib.suppress(StoreUnavailable):
+            await core.store.write(write)
+
+
+def _by_uri(items: list[Json]) -> dict[str, Json]:
+    return {it["uri"]: it for it in items if type(it) is dict and type(it.get("uri")) is str}

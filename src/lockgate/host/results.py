@@ -1,0 +1,112 @@
+"""What is done to a server's result before a caller sees it."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from lockgate.host import rounds
+from lockgate.host.call import Call
+from lockgate.host.catalog import Item
+from lockgate.host.link import Link
+from lockgate.host.request import SERVER_KEY, Request
+from lockgate.host.server import Server
+from lockgate.model.entry import Question
+from lockgate.policy import forms
+from lockgate.protocol import questions
+from lockgate.protocol.errors import MISSING_CAPABILITY, RpcError, ServerError
+from lockgate.protocol.text import one_line
+from lockgate.protocol.versions import SERVER_INFO_KEY
+from lockgate.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+log = logging.getLogger(__name__)
+
+
+def cleaned(core: "Core", result: Json) -> Json:
+    """With secrets masked, and without the `_meta` keys that only Lockgate may set."""
+    if "_meta" in result:
+        result = dict(result)
+        if type(meta := result.pop("_meta")) is dict and (
+            kept := {
+                name: value
+                for name, value in meta.items()
+                if name != SERVER_INFO_KEY and not name.startswith("lockgate/")
+            }
+        ):
+            result["_meta"] = kept
+    masked: Json = core.masker.value(result)
+    return masked
+
+
+def question(core: "Core", call: Call, link: Link, result: Json) -> Json:
+    """A server's input_required, under a state of ours."""
+    route, requests = call.route, result.get("inputRequests")
+    check_questions(requests, call.request, route.standing.may_ask)
+    parked = link.connection.handshake.legacy and "requestState" in result
+    sealed = rounds.ask(
+        core,
+        call,
+        attributed(core, call.request, route.server, requests),
+        sent=True,
+        state=result.get("requestState"),
+        replica=core.store.id if parked else "",
+        link=link.id if parked else "",
+    )
+    shown = cleaned(core, result | sealed)
+    return shown | {"_meta": shown.get("_meta", {}) | {SERVER_KEY: route.server.name}}
+
+
+def attributed(core: "Core", request: Request, server: Server, requests: Any) -> Any:
+    """Forms that say who asks. To the client, every server is Lockgate."""
+    if not requests or len(core.catalog(request.caller).servers) == 1:
+        return requests
+    return {
+        key: asked | {"params": forms.labelled(server.name, asked["params"])}
+        if asked["method"] == "elicitation/create" and type(asked.get("params")) is dict
+        else asked
+        for key, asked in requests.items()
+    }
+
+
+def check_questions(requests: Any, request: Request, may_ask: tuple[Question, ...]) -> None:
+    """Refuse questions that this server may not ask, or that this client cannot answer."""
+    if requests is not None and type(requests) is not dict:
+        raise _misbehaved("protocol_error", "The server's inputRequests is not an object")
+    for asked in (requests or {}).values():
+        method = asked.get("method") if type(asked) is dict else None
+        kind = questions.CAPABILITY.get(method) if type(method) is str else None
+        if type(method) is not str or kind is None:
+            raise _misbehaved("protocol_error", "The server asked a question of an unknown kind")
+        if kind not in may_ask:
+            error = _misbehaved("question_not_allowed", f"The server asked for {kind}")
+            error.remedy = f'To let it, trust it and add "{kind}" to its `may_ask`.'
+            raise error
+        params = asked["params"] if type(asked.get("params")) is dict else {}
+        if lacking := questions.lacking(request.capabilities, method, params):
+            problem = f"The server needs {kind}, which this client does not offer"
+            raise RpcError(MISSING_CAPABILITY, problem, {"requiredCapabilities": lacking})
+
+
+def check_output(item: Item | None, result: Json) -> None:
+    """Warn, once, of results that break the tool's output schema; refuse them if it is strict."""
+    if item is None or result.get("isError") or (check := item.check_output) is None:
+        return
+    strict = item.server.entry.strict_output
+    if item.output_warned and not strict:
+        return
+    structured = result.get("structuredContent")
+    fault = "it has no structured content" if structured is None else check(structured)
+    if fault is None:
+        return
+    problem = f"The result of {item.exported} does not fit its output schema: {fault}"
+    if strict:
+        raise _misbehaved("invalid_output", problem)
+    item.output_warned = True
+    log.warning("%s", one_line(problem))
+
+
+def _misbehaved(code: str, message: str) -> ServerError:
+    error = ServerError(code, message, stage="call")
+    error.answered = True
+    return error

@@ -1,0 +1,122 @@
+"""Runs, and what each has read.
+
+A run has a name (a library run, or a Lockgate-Run header), or is a caller's activity until it goes
+idle. A label is in the store before the data that brought it is handed over, and a request that
+can send data out is judged by the store, so hopping between replicas gains nothing.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from lockgate.model.caller import Caller
+from lockgate.policy.flow import Flow
+from lockgate.protocol.errors import StoreUnavailable
+from lockgate.store import Table, Tx
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+_BEATS = 30  # How often in one idle period the store is told that a run goes on.
+
+
+class _Stored(Struct, frozen=True):
+    id: str
+    flow: Flow
+
+
+RUNS = Table("run", _Stored)
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    key: str
+    id: str
+    lifetime: float  # From its last call.
+    active: float
+    saved: float
+    flow: Flow = Flow()  # noqa: RUF009 - it is frozen.
+    joining: "asyncio.Task[None] | None" = None
+
+    def is_current(self, tx: Tx) -> bool:
+        stored = tx.get(RUNS, self.key)
+        return stored is not None and stored.id == self.id
+
+    def put(self, tx: Tx, more: Flow) -> _Stored:
+        """Add to the stored run, which another replica may have begun."""
+        mine = _Stored(self.id, self.flow.merge(more))
+        if theirs := tx.get(RUNS, self.key):
+            mine = _Stored(theirs.id, theirs.flow.merge(mine.flow))
+        tx.put(RUNS, self.key, mine, expires=time.time() + self.lifetime * (1 + 1 / _BEATS))
+        return mine
+
+
+class Runs:
+    def __init__(self, core: "Core") -> None:
+        self._core = core
+        self._runs: dict[tuple[str, str | None, str | None], Run] = {}
+
+    async def of(self, caller: Caller, now: float) -> Run:
+        place = caller.user, caller.agent, caller.run
+        run = self._runs.get(place)
+        if run is None or now - run.active > run.lifetime:
+            run = self._runs[place] = self._begin(caller, now)
+        run.active = now
+        if run.joining:
+            await asyncio.shield(run.joining)
+        elif now - run.saved > run.lifetime / _BEATS:
+            run.saved = now
+            self._core.spawn(self._beat(run))
+        return run
+
+    async def label(self, run: Run, labels: frozenset[str], call: str) -> None:
+        """Raises StoreUnavailable if the label matters and cannot be kept."""
+        flow = run.flow.after(labels, call)
+        if flow == run.flow:
+            return
+        try:
+            await self._save(run, flow)
+        except StoreUnavailable:
+            if self._guarding():
+                raise
+            run.flow = run.flow.merge(flow)
+
+    async def objection(self, run: Run, server_key: str) -> str:
+        """Why the flow guard stops a request to this egress server, or nothing."""
+        if self._guarding() and (stored := await self._core.store.get(RUNS, run.key)):
+            run.flow = run.flow.merge(stored.flow)
+        return run.flow.objection(server_key)
+
+    def expire(self) -> None:
+        oldest = time.time() - self._core.config.limits.run_idle_seconds
+        self._runs = {place: run for place, run in self._runs.items() if run.active > oldest}
+
+    def _guarding(self) -> bool:
+        """Only the config says `private`. Where it never does, no run can be stopped."""
+        return self._core.has_private_data
+
+    def _begin(self, caller: Caller, now: float) -> Run:
+        limits = self._core.config.limits
+        if caller.run is not None:
+            return Run(
+                f"{caller.user}\n\n{caller.run}", caller.run, limits.named_run_seconds, now, now
+            )
+        run = Run(caller.id, secrets.token_hex(8), limits.run_idle_seconds, now, now)
+        run.joining = self._core.spawn(self._beat(run))  # Replicas must agree on its id.
+        return run
+
+    async def _beat(self, run: Run) -> None:
+        try:
+            with contextlib.suppress(StoreUnavailable):
+                await self._save(run, Flow())
+        finally:
+            run.joining = None
+
+    async def _save(self, run: Run, more: Flow) -> None:
+        stored = await self._core.store.write(lambda tx: run.put(tx, more))
+        run.id, run.flow = stored.id, run.flow.merge(stored.flow)

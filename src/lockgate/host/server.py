@@ -1,0 +1,148 @@
+"""One declared server: its entry, its pin, and what has been seen of it."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from lockgate.config.schema import Rules
+from lockgate.config.variables import resolve
+from lockgate.host.breaker import Breaker
+from lockgate.host.records import Health, Seen
+from lockgate.model.entry import Entry
+from lockgate.model.pin import Approved, Definitions, Pin, TrustState
+from lockgate.model.server import Declared, Failure, Handshake, Target, endpoint_of
+from lockgate.net import urls
+from lockgate.protocol.errors import ConfigError, LockgateError, TrustError
+from lockgate.protocol.text import command
+from lockgate.trust import state
+
+
+@dataclass(eq=False)
+class Server:
+    """Changed in place, and only by the roster (host/servers.py) and the pool."""
+
+    declared: Declared
+    key: str
+    target: Target | None = None
+    problem: Failure | None = None  # Why there is no target.
+    origin: str | None = None
+    launch: str | None = None  # See Pin.launch.
+    pin: Pin | None = None
+    embedded: bool = False  # It lives in this process, and has no records in the store.
+    drift: Failure | None = None
+    state: TrustState = "pending"
+    reason: str = ""  # Why it is `changed`.
+    usable: bool = False  # Whether callers may be served from it.
+    seen: dict[str, Seen] = field(default_factory=dict)  # These three by owner.
+    health: dict[str, Health] = field(default_factory=dict)
+    breakers: dict[str, Breaker] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.declared.name
+
+    @property
+    def entry(self) -> Entry:
+        return self.declared.entry
+
+    @property
+    def prefix(self) -> str:
+        return self.name if self.entry.prefix is None else self.entry.prefix
+
+    @property
+    def endpoint(self) -> str:
+        return endpoint_of(self.declared.entry)
+
+    @property
+    def approved(self) -> Mapping[str, Approved]:
+        return self.pin.definitions if self.pin else {}
+
+    @property
+    def handshake(self) -> Handshake | None:
+        return next((seen.handshake for seen in self.seen.values()), None)
+
+    def offers(self, capability: str) -> bool:
+        """False only if it is known not to."""
+        return (handshake := self.handshake) is None or capability in handshake.capabilities
+
+    def owner(self, user: str) -> str:
+        return user if self.declared.entry.per_user else ""
+
+    def held(self, user: str | None = None) -> Definitions:
+        """Definitions that wait for review: in one user's listing, or in anybody's."""
+        owners = self.seen.keys() if user is None else self.seen.keys() & {self.owner(user)}
+        return {
+            key: definition
+            for seen in map(self.seen.__getitem__, owners)
+            for key, definition in seen.held.items()
+            if (known := self.approved.get(key)) is None
+            or (known.level != "denied" and known.digest != seen.digests.get(key))
+        }
+
+    def resolve(
+        self, secrets: Mapping[str, str], rules: Rules, digest: Callable[[bytes], str]
+    ) -> None:
+        """Expand the entry. A fault in it disables this server alone."""
+        self.target = self.problem = self.origin = self.launch = None
+        try:
+            if self.entry.command and not rules.local_servers:
+                remedy = "Serve it over HTTP, or set `local_servers = true` under [rules]."
+                problem = "This profile runs no local commands"
+                raise ConfigError("local_server_refused", problem, stage="locate", remedy=remedy)
+            target = resolve(self.declared, secrets)
+            if target.url:
+                urls.check_url(target.url, rules, allow_http=self.entry.allow_http)
+                self.origin = urls.origin(target.url)
+            self.launch = digest(state.launch(resolve(self.declared, secrets, redact=True)))
+            self.target = target
+        except LockgateError as error:
+            self.problem = Failure(error.code, error.message, "locate", self.endpoint, error.remedy)
+
+    def judge(self) -> None:
+        verdict = state.judge(self.declared, self.pin, self.origin, self.launch, time.time())
+        self.state, self.reason = verdict
+        if self.drift and self.state in ("trusted", "restricted"):
+            self.state, self.reason = "changed", self.drift.message
+        let_in = self.state in ("trusted", "restricted")
+        self.usable = let_in and self.entry.enabled and self.target is not None
+
+    def located(self) -> Target:
+        if self.target:
+            return self.target
+        failure = self.problem or Failure("server_unknown", f"{self.name} is not declared")
+        raise ConfigError(
+            failure.code,
+            f"{self.name}: {failure.message}",
+            stage=failure.stage,
+            endpoint=failure.endpoint,
+            remedy=failure.remedy,
+        )
+
+    def holding(self, name: str, why: str) -> TrustError:
+        return TrustError(
+            "definition_held",
+            f"{name} {why}, and is held back until it is approved",
+            stage="verify",
+            endpoint=self.endpoint,
+            remedy=f"Run `{command('approve', self.name)}`.",
+        )
+
+    def refusal(self) -> LockgateError:
+        """Why a server that is not usable is not."""
+        if not self.entry.enabled:
+            return ConfigError("server_disabled", f"{self.name} is switched off", stage="admit")
+        try:
+            self.located()
+        except ConfigError as error:
+            return error
+        code, problem = {
+            "pending": ("server_pending", "has not been approved"),
+            "denied": ("server_denied", "was denied"),
+        }.get(self.state, ("server_changed", f"has changed since its approval: {self.reason}"))
+        return TrustError(
+            self.drift.code if self.drift and self.state == "changed" else code,
+            f"The server {self.name} {problem}",
+            stage="verify",
+            endpoint=self.endpoint,
+            remedy=f"Run `{command('approve', self.name)}`.",
+        )

@@ -1,0 +1,180 @@
+"""The roster: which servers and agents are declared, kept in step with the files and the store.
+
+Files declare and the store records. A name in a file wins over one in the store, and that over
+one that discovery found.
+"""
+
+import asyncio
+import difflib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from lockgate.config.schema import Agent
+from lockgate.host.records import AGENTS, DRIFT, ENTRIES, FOUND, HEALTH, PINS, SEEN
+from lockgate.host.server import Server
+from lockgate.model.server import Declared
+from lockgate.protocol.errors import ConfigError, StoreUnavailable
+from lockgate.protocol.wire import Json
+from lockgate.store import SECRETS, Table, Tx
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Servers(Mapping[str, Server]):
+    """By name, in the order of their names."""
+
+    def __init__(self, core: "Core") -> None:
+        self.agents: dict[str, Agent] = {}
+        self.secrets: dict[str, str] = {}
+        self._core = core
+        self._by_name: dict[str, Server] = {}
+        self._by_key: dict[str, Server] = {}
+        self._embedded: dict[str, Server] = {}
+        self._loading = asyncio.Lock()
+        self._stale: set[str | None] = set()  # Servers' keys. None stands for everything.
+        self._catching_up: asyncio.Task[None] | None = None
+
+    def __getitem__(self, name: str) -> Server:
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def by_key(self, key: str) -> Server | None:
+        return self._by_key.get(key)
+
+    def named(self, name: str) -> Server:
+        """The server that a person asked for."""
+        if server := self._by_name.get(name):
+            return server
+        near = difflib.get_close_matches(name, self._by_name, n=1)
+        remedy = f"Did you mean {near[0]}?" if near else "Run `lockgate status`."
+        raise ConfigError("server_unknown", f"No server is named {name}", remedy=remedy)
+
+    def subscribe(self) -> list[Callable[[], None]]:
+        store = self._core.store
+        one = (PINS.kind, SEEN.kind, HEALTH.kind, DRIFT.kind)
+        everything = (ENTRIES.kind, AGENTS.kind, FOUND.kind, SECRETS.kind, "resync")
+        return [store.subscribe(topic, self._one_changed) for topic in one] + [
+            store.subscribe(topic, lambda _: self.outdated(None)) for topic in everything
+        ]
+
+    async def embed(self, server: Server) -> None:
+        if server.name in self._by_name and server.name not in self._embedded:
+            raise ConfigError("config_invalid", f"A server is already named {server.name}")
+        self._embedded[server.name] = server
+        await self.load()
+
+    async def load(self) -> None:
+        """Read everything again. Returns with the catalog up to date."""
+        async with self._loading:
+            core, config = self._core, self._core.config
+            secrets, entries, agents, found = await core.store.report(
+                lambda tx: (
+                    tx.items(SECRETS),
+                    tx.items(ENTRIES),
+                    tx.items(AGENTS),
+                    tx.items(FOUND, f"{config.main_file}\n"),
+                )
+            )
+            declared = {one.name: one for one in found.values()}
+            declared |= {name: Declared(name, it, "store", "store") for name, it in entries.items()}
+            declared |= config.servers
+            pairs = [
+                (self._by_key.get(key := one.key) or Server(one, key), one)
+                for name, one in declared.items()
+                if name not in self._embedded
+            ]
+            apply = await self._read([server for server, _ in pairs])
+
+            # Nothing below waits, so no call sees a new entry under an old verdict.
+            self.secrets, self.agents = secrets, agents | config.settings.agents
+            for server, one in pairs:
+                before = server.target
+                server.declared = one
+                server.resolve(secrets, config.rules, core.store.digest)
+                if server.target != before:
+                    server.breakers.clear()
+            everyone = sorted(
+                [*(server for server, _ in pairs), *self._embedded.values()], key=lambda s: s.name
+            )
+            for gone in set(self._by_key.values()) - set(everyone):
+                gone.usable = False
+            self._by_name = {server.name: server for server in everyone}
+            self._by_key = {server.key: server for server in everyone}
+            apply()
+            core.changed(catalog=True)
+            core.upkeep.sweep_soon()
+
+    async def load_or_retry(self) -> None:
+        try:
+            await self.load()
+        except StoreUnavailable:
+            self.outdated(None)
+
+    async def refresh(self, *servers: Server) -> None:
+        """Read these servers' records again."""
+        async with self._loading:
+            servers = tuple(s for s in servers if s is self._by_key.get(s.key))
+            apply = await self._read([s for s in servers if not s.embedded])
+            before = [(server.pin, server.usable) for server in servers]
+            apply()
+            self._core.changed(catalog=before != [(s.pin, s.usable) for s in servers])
+
+    def outdated(self, key: str | None) -> None:
+        """Have one server, or everything, read again soon."""
+        self._stale.add(key)
+        if self._catching_up is None or self._catching_up.done():
+            self._catching_up = self._core.spawn(self._catch_up())
+
+    def _one_changed(self, event: Json) -> None:
+        if (key := event["key"].partition("/")[0]) in self._by_key:
+            self.outdated(key)
+
+    async def _catch_up(self) -> None:
+        while self._stale:
+            stale, self._stale = self._stale, set()
+            try:
+                if None in stale:
+                    await self.load()
+                else:
+                    await self.refresh(*(s for s in self._by_key.values() if s.key in stale))
+            except StoreUnavailable:
+                self._stale |= stale
+                await asyncio.sleep(1)
+
+    async def _read(self, servers: list[Server]) -> Callable[[], None]:
+        """Fetch records now, and give what puts them in place."""
+        keys = [server.key for server in servers]
+        records = await self._core.store.report(
+            lambda tx: [
+                (tx.get(PINS, k), tx.get(DRIFT, k), _owned(tx, SEEN, k), _owned(tx, HEALTH, k))
+                for k in keys
+            ]
+        )
+
+        def apply() -> None:
+            for server, (pin, drift, seen, health) in zip(servers, records, strict=True):
+                server.drift, server.seen, server.health = drift, seen, health
+                if pin != server.pin:
+                    server.pin = pin
+            if self._core.lock is not None:
+                self._core.lock(servers)
+            for server in servers:
+                server.judge()
+
+        return apply
+
+
+def _owned(tx: Tx, table: Table[T], key: str) -> dict[str, T]:
+    found = tx.items(table, key + "/")
+    return {place.partition("/")[2]: record for place, record in found.items()}

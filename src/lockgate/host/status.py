@@ -1,0 +1,111 @@
+"""What is in service and what is not: for people, and for the model's `lockgate_status`."""
+
+import time
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from lockgate.host.catalog import Catalog
+from lockgate.host.server import Server
+from lockgate.model.caller import Caller
+from lockgate.model.server import Failure
+from lockgate.protocol.text import command
+from lockgate.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+TOOL = {
+    "title": "Lockgate status",
+    "description": (
+        "Some tools are held back or their server is down. Call this to learn what is missing"
+        " and which command the user can run to mend it."
+    ),
+    "inputSchema": {"type": "object", "properties": {}},
+    "annotations": {"readOnlyHint": True, "openWorldHint": False},
+}
+
+
+def report(core: "Core", caller: Caller) -> list[Json]:
+    catalog = core.catalog(caller)
+    tools = dict.fromkeys(catalog.servers, 0)
+    for item in catalog.shown(catalog.tools.values(), caller):
+        tools[item.server] += 1
+    return [_describe(core, server, caller, count) for server, count in tools.items()]
+
+
+def troubles(catalog: Catalog, caller: Caller) -> list[str]:
+    """For a model to read, so these hold no word that a server wrote and nobody approved."""
+    found = []
+    for server in catalog.servers:
+        name, entry = server.name, server.entry
+        unasked = server.state == "pending" and server.declared.scope in ("domain", "registry")
+        ignored = unasked or server.state == "denied" or not entry.enabled
+        if ignored or not caller.holds(entry.caller_scopes):
+            continue
+        review, look = command("approve", name), command("status")
+        if server.problem:
+            found.append(f"{name} is not set up ({server.problem.code}). Run `{look}`.")
+        elif server.state == "pending":
+            found.append(f"{name} has not been approved. Run `{review}`.")
+        elif server.state == "changed":
+            found.append(f"{name} has changed since it was approved. Run `{review}`.")
+        elif health := server.health.get(server.owner(caller.user)):
+            mend = command("login", name) if health.failure.code == "needs_login" else look
+            found.append(f"{name} is down ({health.failure.code}). Run `{mend}`.")
+        if server.usable and (held := server.held(caller.user)):
+            what = "1 definition is" if len(held) == 1 else f"{len(held)} definitions are"
+            found.append(f"{name}: {what} new or changed, and held back. Run `{review}`.")
+    return found
+
+
+def answer(catalog: Catalog, caller: Caller) -> Json:
+    lines = troubles(catalog, caller)
+    ending = "These commands are for the user to run, after they have looked."
+    text = "\n".join([*lines, ending]) if lines else "Nothing is held back or down."
+    return {"resultType": "complete", "content": [{"type": "text", "text": text}]}
+
+
+def _describe(core: "Core", server: Server, caller: Caller, tools: int) -> Json:
+    owner = server.owner(caller.user)
+    seen, health = server.seen.get(owner), server.health.get(owner)
+    handshake = seen.handshake if seen else server.handshake
+    may_fail = server.usable or server.state == "pending"  # A signed one is tried while pending.
+    failure = server.problem or (health.failure if health and may_fail else None)
+    if failure is None and server.entry.enabled and server.state in ("pending", "changed"):
+        failure = Failure.of(server.refusal())
+    cooling = health is not None and health.retry_at > time.time()
+    described = {
+        "name": server.name,
+        "source": server.declared.source,
+        "scope": server.declared.scope,
+        "endpoint": server.endpoint,
+        "state": server.state,
+        "health": _health(core, server, caller, cooling),
+        "transport": handshake and handshake.transport,
+        "version": handshake and handshake.version,
+        "capabilities": handshake and handshake.capabilities,
+        "server_info": handshake and handshake.server_info,
+        "publisher": server.pin and server.pin.signature and server.pin.signature.publisher,
+        "tools": tools,
+        "held": sorted(server.held()),
+        "broken": seen.broken if seen else {},
+        "failure": msgspec.to_builtins(failure),
+        "retry_at": health.retry_at if health and cooling else None,
+    }
+    masked: Json = core.masker.value(described)
+    return masked
+
+
+def _health(core: "Core", server: Server, caller: Caller, cooling: bool) -> str:
+    if not server.entry.enabled or server.problem:
+        return "disabled"
+    if not server.usable:
+        return "off"
+    link = core.pool.links.get((server.key, core.pool.slot(server, caller.user)))
+    if link and not link.connected:
+        return "starting"
+    if health := server.health.get(server.owner(caller.user)):
+        waiting = health.failure.code == "needs_login"
+        return "needs_login" if waiting else "unavailable" if cooling else "failing"
+    return "connected" if link and link.alive else "ready"

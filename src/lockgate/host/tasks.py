@@ -1,0 +1,173 @@
+"""The Tasks extension. A caller gets a handle of ours, which is theirs alone and works anywhere.
+
+A task's result is masked, shaped, labelled and audited as the call's own would have been.
+"""
+
+import secrets
+import time
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lockgate.host import failures, results, sending
+from lockgate.host.call import Call
+from lockgate.host.catalog import Item
+from lockgate.host.link import Link
+from lockgate.host.request import Request
+from lockgate.model.record import Record
+from lockgate.protocol.errors import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    MISSING_CAPABILITY,
+    LockgateError,
+    RpcError,
+    ServerError,
+)
+from lockgate.protocol.messages import field
+from lockgate.protocol.versions import TASKS_EXTENSION
+from lockgate.protocol.wire import Json
+from lockgate.store import Table, Tx
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+_OUTCOMES = {"completed": "ok", "failed": "error", "cancelled": "cancelled"}
+
+
+class _Task(Struct, frozen=True, kw_only=True):
+    caller: str
+    server_key: str
+    launch: str | None
+    tool: str
+    own_id: str  # The server's.
+    replica: str  # Whose child process runs it. Empty for a remote server.
+    arguments: Any  # Masked, for the audit log.
+    created: float
+    expires: float
+    ended: bool = False
+
+
+TASKS = Table("task", _Task, secret=True)
+
+
+class _Recorded(Exception):
+    """Another request saw the task's end first."""
+
+
+class Tasks:
+    def __init__(self, core: "Core") -> None:
+        self._core = core
+
+    async def adopt(self, call: Call, link: Link, result: Json) -> Json:
+        core, route, now = self._core, call.route, time.time()
+        a_tool = call.request.method == "tools/call"
+        if not (a_tool and route.item and type(result.get("taskId")) is str):
+            raise ServerError("protocol_error", "The server's task is malformed", stage="call")
+        mask = route.server.entry.rule(route.name).mask
+        task = _Task(
+            caller=call.request.caller.id,
+            server_key=route.server.key,
+            launch=route.server.launch,
+            tool=route.name,
+            own_id=result["taskId"],
+            replica=core.store.id if link.connection.handshake.transport == "stdio" else "",
+            arguments=core.masker.arguments(call.arguments, mask),
+            created=now,
+            expires=now + core.config.limits.task_seconds,
+        )
+        handle = secrets.token_hex(16)
+        await core.store.put(TASKS, handle, task, expires=task.expires)
+        return self._shown(call.request, route.item, result | {"taskId": handle}, None)
+
+    async def handle(self, request: Request) -> Json:
+        """tasks/get, tasks/update and tasks/cancel."""
+        extensions = request.capabilities.get("extensions")
+        if type(extensions) is not dict or TASKS_EXTENSION not in extensions:
+            needed: Json = {"requiredCapabilities": {"extensions": {TASKS_EXTENSION: {}}}}
+            raise RpcError(MISSING_CAPABILITY, "The client did not declare Tasks", needed)
+        handle = field(request.params, "taskId", str)
+        try:
+            task = await self._core.store.get(TASKS, handle[:64])
+            item = task and self._tool(request, task)
+            if task is None or item is None:
+                raise RpcError(INVALID_PARAMS, "Unknown task", {"code": "unknown_name"})
+            if task.replica not in ("", self._core.store.id):
+                return await self._core.relay.forward(task.replica, request)
+            return await self._ask(request, handle, task, item)
+        except LockgateError as error:
+            return failures.reply(self._core, request, error)
+
+    def _tool(self, request: Request, task: _Task) -> Item | None:
+        """The task's tool, if it is this caller's task and they may still use the tool."""
+        caller = request.caller
+        if task.caller != caller.id:
+            return None
+        for item in self._core.catalog(caller).tools.values():
+            if item.name == task.tool and item.server.key == task.server_key:
+                same = item.server.launch == task.launch
+                return item if same and caller.holds(item.standing.scopes) else None
+        return None
+
+    async def _ask(self, request: Request, handle: str, task: _Task, item: Item) -> Json:
+        core, caller, server = self._core, request.caller, item.server
+        run = await core.runs.of(caller, time.time())
+        record = core.calls.record(request)
+        record.run, record.server, record.tool = run.id, server.name, task.tool
+        record.outcome, record.detail = "", {"task": handle}
+        link = await core.pool.get(server, caller.user)
+        if request.method != "tasks/get":
+            await core.audit.commit(replace(record, outcome="sent"))
+        carried = sending.exchange(core, request, server, item.standing.may_ask)
+        try:
+            params = request.params | {"taskId": task.own_id}
+            result = await link.connection.request(request.method, params, carried)
+        except RpcError as error:
+            if request.method != "tasks/get":
+                core.calls.keep(replace(record, outcome="error"), admitted=True)
+            raise failures.from_server(core, error) from None
+        finally:
+            await core.runs.label(run, item.standing.labels, f"{task.tool} on {server.name}")
+        if "taskId" in result:
+            result = result | {"taskId": handle}
+        result = self._shown(request, item, result, record)
+        if request.method != "tasks/get":
+            core.calls.keep(replace(record, outcome="ok"), admitted=True)
+        elif not task.ended and (outcome := _OUTCOMES.get(str(result.get("status")))):
+            record.outcome = record.outcome or outcome
+            await self._record_end(handle, task, record)
+        return result
+
+    def _shown(self, request: Request, item: Item, task: Json, record: Record | None) -> Json:
+        core = self._core
+        task = dict(results.cleaned(core, task))
+        if (requests := task.get("inputRequests")) is not None:
+            results.check_questions(requests, request, item.standing.may_ask)
+            task["inputRequests"] = results.attributed(core, request, item.server, requests)
+        if type(result := task.get("result")) is dict:
+            result, record = results.cleaned(core, result), record or Record(time=0)
+            results.check_output(item, result)
+            core.resources.links.note(request.caller, item.server, result)
+            record.outcome = "error" if result.get("isError") else "ok"
+            task["result"] = core.calls.shaped(
+                result, core.catalog(request.caller).text_only, record
+            )
+        if type(error := task.get("error")) is dict and core.config.rules.errors == "code":
+            code = error["code"] if type(error.get("code")) is int else INTERNAL_ERROR
+            task["error"] = failures.from_server(core, RpcError(code, "")).to_json()
+            task.pop("statusMessage", None)
+        return task
+
+    async def _record_end(self, handle: str, task: _Task, record: Record) -> None:
+        def once(tx: Tx) -> None:
+            if (stored := tx.get(TASKS, handle)) is None or stored.ended:
+                raise _Recorded
+            tx.put(TASKS, handle, replace(stored, ended=True), expires=stored.expires)
+
+        record.arguments, record.ms = task.arguments, round((time.time() - task.created) * 1000, 3)
+        try:
+            await self._core.audit.commit(record, once)
+        except _Recorded:
+            return
+        for observe in self._core.observers:
+            observe(record)

@@ -1,0 +1,107 @@
+"""What the host does unasked: follow the config files, expire things, and try servers again."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lockgate.config import files
+from lockgate.host import signed
+from lockgate.host.catalog import Catalog
+from lockgate.host.server import Server
+from lockgate.model.caller import OWNER, Caller
+from lockgate.protocol.errors import LockgateError
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+_TICK_SECONDS = 0.25
+_TICKS_A_ROUND = 4
+_ROUNDS_A_SWEEP = 60
+
+
+class Upkeep:
+    def __init__(self, core: "Core", explicit: Path | None, folder: Path, stamp: object) -> None:
+        self._core = core
+        self._explicit = explicit
+        self._folder = folder
+        self._applied = self._sighted = stamp
+        self._greeted: set[Server] = set()
+        self._discovering: asyncio.Task[None] | None = None
+        self._sweeping: asyncio.Task[None] | None = None
+        self._sweep_at = 0.0
+
+    async def run(self, *, serving: bool) -> None:
+        for tick in itertools.count(1):
+            await asyncio.sleep(_TICK_SECONDS)
+            if serving:
+                await self._follow_files()
+            if tick % _TICKS_A_ROUND == 0:
+                self._expire(everything=tick % (_TICKS_A_ROUND * _ROUNDS_A_SWEEP) == 0)
+                self._reconnect(greet=serving)
+            if serving:
+                self._look_around()
+
+    def sweep_soon(self) -> None:
+        """Look for signed servers to let in or shut out."""
+        self._sweep_at = 0
+
+    def used(self, catalog: Catalog, caller: Caller) -> None:
+        """A listing counts as use: compare again what is connected and overdue."""
+        pool, now = self._core.pool, time.monotonic()
+        for server in catalog.servers:
+            if (link := pool.running(server, caller.user)) and now >= link.fresh_until:
+                pool.warm(server, caller.user)
+
+    async def _follow_files(self) -> None:
+        before, self._sighted = self._sighted, files.stamp(self._explicit, self._folder)
+        # A file must hold still for a tick: one that is being saved may be empty for a moment.
+        if self._sighted == before != self._applied:
+            self._applied = before
+            with contextlib.suppress(LockgateError):  # Logged, and kept as `config_problem`.
+                await self._core.reload()
+
+    def _expire(self, *, everything: bool) -> None:
+        core, now = self._core, time.time()
+        core.pool.expire()
+        for server in core.servers.values():
+            signature = server.pin.signature if server.usable and server.pin else None
+            if signature and signature.expires_at <= now:
+                server.judge()
+                core.changed(catalog=True)
+        if everything:
+            core.runs.expire()
+            core.resources.lists.expire()
+
+    def _reconnect(self, *, greet: bool) -> None:
+        core, now = self._core, time.time()
+        wanted = core.listeners.watchers()
+        if greet:
+            shared = [s for s in core.served() if s.usable and not s.entry.per_user]
+            # A remote server is checked as soon as it is usable. A local one waits for a call.
+            wanted |= {(s, OWNER) for s in shared if s.entry.url and s not in self._greeted}
+            wanted |= {(s, OWNER) for s in shared if s.breakers}
+            self._greeted = set(shared)
+        for server, user in wanted:
+            breaker = server.breakers.get(server.owner(user))
+            health = server.health.get(server.owner(user))
+            signing_in = (
+                health and not breaker and now < health.at + core.config.limits.retry_seconds
+            )
+            absent = (server.key, core.pool.slot(server, user)) not in core.pool.links
+            if absent and not signing_in and (not breaker or breaker.due(now, core.config.limits)):
+                core.pool.warm(server, user)
+
+    def _look_around(self) -> None:
+        core, settings, now = self._core, self._core.config.settings, time.monotonic()
+        if self._discovering is None:
+            # Discovery is imported only once there is work for it.
+            watching = any(registry.watch for registry in settings.registries.values())
+            found = any(s.declared.scope in ("domain", "registry") for s in core.servers.values())
+            if watching or found or settings.discovery.domains:
+                self._discovering = core.spawn(core.sources.run())
+        if now >= self._sweep_at and (self._sweeping is None or self._sweeping.done()):
+            self._sweep_at = now + core.config.limits.retry_seconds
+            self._sweeping = core.spawn(signed.sweep(core))

@@ -1,0 +1,28 @@
+"""What a definition may become when no person has looked at it."""
+
+from collections.abc import Collection
+
+from lockgate.model.pin import Approved
+from lockgate.protocol.wire import Json
+from lockgate.trust import hints
+
+
+def admit(
+    old: Approved | None, definition: Json, digest: str, other_tools: Collection[str]
+) -> Approved | None:
+    """The definition as it is pinned, or None if it must wait for a person after all."""
+    previous = old.definition if old else None
+    if hints.poisoning(definition, other_tools=other_tools, previous=previous):
+        return None
+    if old is None:
+        return Approved(definition, digest, reviewed=False)
+    if _says(old.definition, "openWorldHint") and not _says(definition, "openWorldHint"):
+        return None  # It would shed its flow labels.
+    # It keeps the read-only standing that it had, and gains none.
+    reviewed = old.reviewed and _says(old.definition, "readOnlyHint")
+    return Approved(definition, digest, old.level, reviewed, old.scopes)
+
+
+def _says(definition: Json, name: str) -> bool:
+    annotations = definition.get("annotations")
+    return type(annotations) is dict and annotations.get(name) is True
