@@ -45,7 +45,12 @@ def text(words, **fields):
 async def run_check(entry, *, settings=None, **options):
     settings = settings or Settings(limits=Limits(handshake_seconds=60))
     target = resolve(Declared("server", entry, "test", "user"), {})
-    return await Check(target=target, config=Config(settings, {}, None), **options).run()
+    config = Config(settings, {}, None)
+
+    async def publishers():
+        return settings.publishers
+
+    return await Check(target=target, config=config, publishers=publishers, **options).run()
 
 
 class Patient:

@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 
 from lockgate.check.rules import RULES
+from lockgate.trust import keys
 from tests.check.patient import CARD, RESOURCE, TOKEN, admitted, tool
 from tests.support import needs
 from tests.support.fakes import Fake
@@ -98,6 +99,15 @@ async def test_written_documents_pass_the_check_and_are_discovered(project, pati
     (schema,) = (needs.corpus() / "schemas").glob("*card*")
     schema = json.loads(schema.read_text("utf-8")) | {"$ref": "#/$defs/ServerCard"}
     jsonschema.validate(json.loads(files[CARD].read_text()), schema)
+
+
+async def test_a_signature_is_verified_under_a_trusted_key(project, patient):
+    patient.sign()
+    words = ("check", patient.url, *HEADER)
+    assert "so not verified" in (await project.acli(*words)).ok().out
+    publisher = {"key": keys.public(patient.key), "origins": [patient.origin]}
+    project.write(limits={"handshake_seconds": 60}, publishers={"shop": publisher})
+    assert "by shop, verified" in (await project.acli(*words)).ok().out
 
 
 async def test_login_with_a_real_provider(project, patient, monkeypatch):

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -29,6 +29,8 @@ MCP_JSON = "/.well-known/mcp.json"
 _WELL_KNOWN = (CATALOG, "/.well-known/ard.json", "/.well-known/mcp/server-card.json", MCP_JSON)
 _MOST_LINKS = 20
 
+Publishers = Callable[[], Awaitable[Mapping[str, Publisher]]]  # Asked only for a signed card.
+
 
 @dataclass
 class Published:
@@ -37,7 +39,7 @@ class Published:
     url: str  # As clients know it, which behind a proxy is not where it was reached.
     handshake: Handshake
     live: Definitions
-    publishers: Mapping[str, Publisher]
+    publishers: Publishers
     report: Report
 
     async def check(self) -> None:
@@ -53,7 +55,7 @@ class Published:
             if (fetched := await self._fetch(origin + path)) is None:
                 return False
             if rule == "card-invalid":
-                self._judge_card(fetched)
+                await self._judge_card(fetched)
             elif not await self._leads_here(fetched.document, fetched.url):
                 self.report.add(rule, f"{path} does not lead to {self.url}")
         except ServerError as error:
@@ -95,7 +97,7 @@ class Published:
         """A URL with a variable in it may well be."""
         return "{" in url or same_endpoint(url, self.url) or same_endpoint(url, self.site.url)
 
-    def _judge_card(self, fetched: Manifest) -> None:
+    async def _judge_card(self, fetched: Manifest) -> None:
         card, add = fetched.document, self.report.add
         check_card(card, fetched.url)
         remotes = card.get("remotes", [])
@@ -111,14 +113,14 @@ class Published:
             add("card-headers", "It has no Access-Control-Allow-Origin header")
         if manifest.is_signed(card):
             try:
-                self._judge_signature(card)
+                self._judge_signature(card, await self.publishers())
             except TrustError as error:
                 add("signature-invalid", error.message)
 
-    def _judge_signature(self, card: Json) -> None:
+    def _judge_signature(self, card: Json, known: Mapping[str, Publisher]) -> None:
         claimed, key_id = manifest.read(card)
         try:
-            signer = manifest.verify(card, self.url, self.publishers, time.time()).signature
+            signer = manifest.verify(card, self.url, known, time.time()).signature
             self.report.facts["signature"] = f"by {signer.publisher}, verified"
         except TrustError as error:
             if error.code != "signature_unknown_key":

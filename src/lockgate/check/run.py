@@ -25,7 +25,7 @@ from lockgate.check.listing import (
     judge_stability,
     read_list,
 )
-from lockgate.check.published import Published
+from lockgate.check.published import Published, Publishers
 from lockgate.check.report import Report
 from lockgate.config.files import Config
 from lockgate.config.limits import Limits
@@ -46,7 +46,8 @@ _REFUSED_CREDENTIALS = ("credentials_rejected", "forbidden", "needs_login")
 @dataclass(kw_only=True)
 class Check:
     target: Target
-    config: Config  # For its limits, publishers and private networks.
+    config: Config  # For its limits and private networks.
+    publishers: Publishers
     profile: str = "local"
     calls: Sequence[tuple[str, Json]] = ()
     ignore: Collection[str] = ()
@@ -124,8 +125,8 @@ class Check:
             report.extend([it async for it in judge_guards(endpoint, handshake, credentials)])
             site = Site(self.target.url, self.target.ca_file, self.target.entry.allow_http)
             url = (self.public_url or self.target.url).partition("?")[0]
-            manifests, known = Manifests(self._net, self._limits), self.config.settings.publishers
-            await Published(manifests, site, url, handshake, live, known, report).check()
+            manifests = Manifests(self._net, self._limits)
+            await Published(manifests, site, url, handshake, live, self.publishers, report).check()
 
     def _judge_handshake(self, handshake: Handshake) -> None:
         info, report = handshake.server_info, self._report

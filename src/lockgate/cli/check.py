@@ -22,6 +22,7 @@ from lockgate.cli import output
 from lockgate.cli.context import OPTIONS, AsJson, load_config, open_core, trace
 from lockgate.config import variables
 from lockgate.config.limits import Limits
+from lockgate.config.schema import Publisher
 from lockgate.model.caller import OWNER
 from lockgate.model.entry import Entry
 from lockgate.model.server import Declared, Target
@@ -93,6 +94,7 @@ async def check(
     work = Check(
         target=target,
         config=load_config(),
+        publishers=_publishers,
         profile=profile.value,
         calls=[_call(text) for text in call or ()],
         ignore=[_rule(text) for text in ignore or ()],
@@ -117,6 +119,13 @@ async def check(
         output.note("Nothing was written, since there was no handshake.")
     if report.counts["error"] or (write and not work.handshake):
         raise typer.Exit(1)
+
+
+async def _publishers() -> dict[str, Publisher]:
+    from lockgate.host import signed
+
+    async with open_core() as core:
+        return await signed.known(core)
 
 
 @contextlib.asynccontextmanager
@@ -148,7 +157,7 @@ def _target(
     entry = Entry(
         url=_url(first) if remote else None,
         headers=dict(_pair(text, ":", "--header") for text in headers),
-        ca_file=ca_file and variables.escape(str(ca_file)),
+        ca_file=variables.escape(str(ca_file)) if ca_file else None,
         allow_http=allow_http,
         command=None if remote else first,
         args=tuple(rest),

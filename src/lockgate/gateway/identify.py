@@ -157,7 +157,8 @@ class Identifier:
         config, secrets_version, old = self._host.config, self._secrets_version, self._tokens
         identity = await tokens.resolve_identity(config, self._host.store)
         if identity != (old and old.identity):
-            self._tokens = identity and tokens.Tokens(identity, self._host.net, config.limits)
+            net = self._host.net
+            self._tokens = tokens.Tokens(identity, net, config.limits) if identity else None
             if old:
                 old.close()
         self._resolved = (config, secrets_version)
