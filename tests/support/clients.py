@@ -171,7 +171,7 @@ class HttpClient(Client):
     async def _exchange(self, message, headers=None):
         async with self.post(message, headers) as response:
             if session := response.headers.get("Mcp-Session-Id"):
-                self.headers |= {"Mcp-Session-Id": session, "MCP-Protocol-Version": self.version}
+                self.headers["Mcp-Session-Id"] = session
             if response.content_type == "text/event-stream":
                 reply = await self._read(response)
             else:
@@ -183,6 +183,8 @@ class HttpClient(Client):
         except RpcError as error:
             error.status, error.headers = response.status, response.headers
             raise
+        if message["method"] == "initialize" and not self.modern:
+            self.headers["MCP-Protocol-Version"] = result["protocolVersion"]
         assert (reply["id"], type(reply["id"])) == (message["id"], type(message["id"]))
         return result
 

@@ -8,11 +8,11 @@ import typer
 from lockgate.cli import output, prompts, questions
 from lockgate.cli.context import AsAgent, AsJson, Locked, caller_of, open_core
 from lockgate.host.core import Core
-from lockgate.host.request import CONSENT_KEY, ERROR_KEY, SERVER_KEY, Request
+from lockgate.host.request import CONSENT_KEY, SERVER_KEY, Request
 from lockgate.model.caller import Caller
 from lockgate.policy import shaping
 from lockgate.protocol import wire
-from lockgate.protocol.errors import INVALID_PARAMS, ConfigError, RpcError, TrustError
+from lockgate.protocol.errors import INVALID_PARAMS, RpcError, TrustError
 from lockgate.protocol.wire import Json
 
 Arguments = Annotated[
@@ -44,7 +44,7 @@ async def call(
         show = output.note if result.get("isError") else output.line
         show(_text(result.get("content"), result.get("structuredContent")))
     if result.get("isError"):
-        raise typer.Exit(_status(_meta(result).get(ERROR_KEY)))
+        raise typer.Exit(1)
 
 
 async def read(
@@ -143,14 +143,10 @@ async def _round(core: Core, request: Request) -> Json:
         try:
             return await core.handle(request)
         except RpcError as error:
-            if _status(error.data) == TrustError.exit_status:
-                raise TrustError(error.data.get("code"), error.message, stage="verify") from None
+            if type(error.data) is dict and error.data.get("trust") is True:
+                output.note(f"Error: {error.message}", "red")
+                raise typer.Exit(TrustError.exit_status) from None
             raise
-
-
-def _status(problem: Any) -> int:
-    distrusted = type(problem) is dict and problem.get("stage") == "verify"
-    return TrustError.exit_status if distrusted else 1
 
 
 def _text(content: Any, structured: Any = None) -> str:

@@ -1,5 +1,6 @@
 """`lockgate serve`."""
 
+import contextlib
 import ipaddress
 from typing import Annotated
 
@@ -7,8 +8,10 @@ import typer
 
 from lockgate.cli import output
 from lockgate.cli.context import Locked, open_core, stop_signal, tracer
+from lockgate.cli.jsonlog import json_logs
 from lockgate.gateway import server
 from lockgate.gateway.app import App
+from lockgate.gateway.workers import Worker, supervise
 from lockgate.protocol.errors import ConfigError
 
 
@@ -23,6 +26,12 @@ async def serve(
         bool, typer.Option("--no-auth", help="Open /mcp to every program on this machine.")
     ] = False,
     locked: Locked = False,
+    workers: Annotated[
+        int, typer.Option("--workers", metavar="N", min=1, max=256, help="Processes that serve.")
+    ] = 1,
+    as_json: Annotated[
+        bool, typer.Option("--json-logs", help="Log to stderr as one JSON object a line.")
+    ] = False,
 ) -> None:
     """Serve the approved servers at /mcp, to clients of any protocol version.
 
@@ -37,16 +46,26 @@ async def serve(
     if no_auth and not _is_loopback(host):
         problem = f"--no-auth is only for loopback, and {host} is not a loopback address"
         raise ConfigError("no_auth_exposed", problem, remedy="Leave out --no-auth or --host.")
-    with server.bind(host, port) as listener, stop_signal() as stop:
+    worker = Worker.this_process()
+    announce = worker is None or worker.first
+    with (
+        worker.listener if worker else server.bind(host, port) as listener,
+        stop_signal() as stop,
+        json_logs() if as_json else contextlib.nullcontext(),
+    ):
+        if workers > 1 and not worker:
+            raise typer.Exit(await supervise(workers, listener, stop))
         async with open_core(locked=locked, serving=True) as core:
             app = App(core, no_auth=no_auth, trace=tracer())
-            key = None if no_auth else await app.identifier.first_key()
+            app.part("metrics")  # Counts from the first call on.
+            key = await app.identifier.first_key() if announce and not no_auth else None
             async with server.listening(app, listener) as url:
-                output.line(f"Serving MCP at {url}/mcp")
+                if announce:
+                    output.line(f"Serving MCP at {url}/mcp")
                 if key:
                     output.line(f"API key (shown only this once): {key}")
                     output.line("Clients send it as `Authorization: Bearer KEY`.")
-                await stop.wait()
+                await (worker.serve_until(stop) if worker else stop.wait())
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,4 +1,4 @@
-"""`lockgate status` and `lockgate tools`. Both answer from the store, and start no server."""
+"""`lockgate status` and `lockgate tools`. Both answer from the store."""
 
 import difflib
 from typing import Annotated
@@ -22,16 +22,30 @@ _STYLES: dict[str, output.Style] = {
 }
 
 
-async def status(agent: AsAgent = None, locked: Locked = False, as_json: AsJson = False) -> None:
+async def status(
+    retry: Annotated[
+        str | None,
+        typer.Option(
+            "--retry", metavar="NAME", help="Connect to this server now, cooldown or not."
+        ),
+    ] = None,
+    agent: AsAgent = None,
+    locked: Locked = False,
+    as_json: AsJson = False,
+) -> None:
     """Show each server's trust state and last known health, and what mends any trouble.
 
-    No server is contacted. `lockgate verify` does that.
+    No server is contacted without --retry. `lockgate verify` checks them all.
 
     Examples:
       lockgate status
       lockgate status --json
+      lockgate status --retry crm
     """
     async with open_core(locked=locked) as core:
+        if retry is not None:
+            with output.progress(f"Connecting to {retry}"):
+                await core.pool.retry(core.servers.named(retry))
         servers = core.status(caller_of(core, agent))
     if as_json:
         return output.document(servers)
@@ -103,7 +117,9 @@ def _troubles(server: Json) -> list[str]:
         found.append(f"{failure['message']} [{where}] {failure['remedy']}".rstrip())
     if held := server["held"]:
         shown = ", ".join(map(one_line, held[:5])) + (", ..." if len(held) > 5 else "")
-        found.append(f"{len(held)} held back ({shown}). Run `{command('approve', server['name'])}`.")
+        found.append(
+            f"{len(held)} held back ({shown}). Run `{command('approve', server['name'])}`."
+        )
     found += [one_line(f"{key} is withheld: {why}") for key, why in server["broken"].items()]
     return found
 

@@ -71,8 +71,8 @@ async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
         app.ready, server.should_exit = False, True
         while not running.done() and listener.fileno() != -1:
             await asyncio.sleep(0.02)
-        await app.drain()  # Only now, so that clients reopen their streams elsewhere.
-        await core.drain()
+        # Only now, so that clients reopen their streams elsewhere.
+        await asyncio.gather(app.drain(), core.drain())
     finally:
         server.should_exit = True
         app.endpoint.streams.drain()
