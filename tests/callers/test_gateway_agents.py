@@ -6,6 +6,7 @@ import json
 import pytest
 
 from lockgate.auth.keys import ApiKeys
+from lockgate.policy import uris
 from lockgate.protocol import versions
 from lockgate.protocol.errors import RpcError
 from tests.support.clients import ERAS
@@ -27,6 +28,8 @@ def server(project, name):
     fake = Fake(
         project.folder / name,
         instructions=f"Instructions of {name}.",
+        ttl_ms=600_000,
+        cache_scope="public",
         tools=[tool("echo"), tool("elicit"), tool(f"start_{name}")],
         resources=[{"uri": f"{name}://note", "name": "note"}],
         templates=[{"uriTemplate": f"{name}://items/{{id}}", "name": "item"}],
@@ -55,8 +58,9 @@ async def gateway(project, barrier="agent"):
             },
         ).aapprove()
         async with project.gateway(no_auth=False) as served:
+            # The owner's own user, so that nothing but the barrier tells the two apart.
             keys = ApiKeys(served.core.store, served.core.audit)
-            _, secret = await keys.create(user="an", agent=agent, scopes=scopes)
+            _, secret = await keys.create(agent=agent, scopes=scopes)
             served.crm, served.payroll = crm, payroll
             served.outsider = {"Authorization": f"Bearer {secret}"}
             yield served
@@ -69,6 +73,7 @@ def reaching(name):
         ("prompts/get", {"name": f"{name}_greet"}),
         ("resources/read", {"uri": f"{name}://note"}),
         ("resources/read", {"uri": f"{name}://items/1"}),
+        ("resources/read", {"uri": uris.qualified(name, f"{name}://note")}),
         *(
             ("completion/complete", {"ref": ref, "argument": ARGUMENT})
             for ref in (
@@ -152,7 +157,7 @@ async def test_a_key_opens_no_other_agent(project):
 
 
 @pytest.mark.parametrize("barrier", ["agent", "scope"])
-async def test_anothers_task_or_question_is_no_way_in(project, barrier):
+async def test_an_earlier_task_or_question_is_no_way_in(project, barrier):
     able = {"capabilities": TASKS | {"elicitation": {}}}
     async with (
         gateway(project, barrier) as served,

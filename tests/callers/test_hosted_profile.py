@@ -99,7 +99,7 @@ def test_no_redirect_is_followed(project, crm):
 
     crm.intercept, entry = slash, crm.table | {"url": crm.table["url"] + "/"}
     assert "redirect_refused" in refusal(project, entry, "hosted")
-    assert not crm.received()
+    assert {request.path for request in crm.requests} == {"/mcp/"}
     assert not refusal(project, entry, "local")
 
 

@@ -84,7 +84,7 @@ async def check(
       lockgate check --call 'get_order={"order_id": "SO-000001"}' -- python -m orders
       lockgate check https://mcp.example.com/mcp --write public/
     """
-    target = _target(server, header or [], env or [], ca_file, allow_http)
+    target = target_of(server, header or [], env or [], ca_file, allow_http)
     if as_json and sarif:
         raise typer.BadParameter("give either --json or --sarif")
     if login and not target.url:
@@ -144,7 +144,7 @@ async def _signed_in(target: Target, net: Net) -> AsyncIterator[Credentials]:
             await logins.close()
 
 
-def _target(
+def target_of(
     words: list[str], headers: list[str], env: list[str], ca_file: Path | None, allow_http: bool
 ) -> Target:
     """The shell has had its turn, so nothing here is expanded again."""

@@ -11,7 +11,7 @@ import typer
 from msgspec.structs import replace
 
 from lockgate.cli import approve_view, output
-from lockgate.cli.check import _target
+from lockgate.cli.check import target_of
 from lockgate.cli.context import AsJson, open_core
 from lockgate.config.edit import write_atomically
 from lockgate.config.files import read_text
@@ -101,7 +101,7 @@ async def sign(
       lockgate sign --key acme.key --out card.json https://mcp.example.com/mcp
       lockgate sign --key acme.key --endpoint https://mcp.example.com/mcp -- python -m orders
     """
-    target = _target(server, header or [], env or [], ca_file, False)
+    target = target_of(server, header or [], env or [], ca_file, False)
     endpoint = _endpoint(endpoint or target.url)
     try:
         private = keys.load(read_text(key))

@@ -1,6 +1,7 @@
 """A server on its way in: declared somewhere, resolved to a target, and shaken hands with."""
 
 import hashlib
+import re
 import shlex
 from typing import Literal
 
@@ -63,7 +64,8 @@ class Target(Struct, frozen=True, kw_only=True):
 
 def endpoint_of(entry: Entry) -> str:
     if entry.url:
-        return entry.url.partition("?")[0]  # People put tokens in the query.
+        # People put passwords before the host, and tokens in the query.
+        return re.sub(r"(?<=://)[^/]*@", "", entry.url, count=1).partition("?")[0]
     return shlex.join([entry.command or "", *entry.args])
 
 
