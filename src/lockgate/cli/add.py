@@ -22,7 +22,8 @@ from lockgate.discovery.adding import Additions, secret_prefix, secrets_of
 from lockgate.discovery.finder import preferred
 from lockgate.discovery.found import Found
 from lockgate.discovery.takeover import with_folder
-from lockgate.host.records import PINS
+from lockgate.host import pins
+from lockgate.model.caller import OWNER
 from lockgate.model.candidate import Candidate, inputs_in
 from lockgate.model.server import endpoint_of
 from lockgate.net import urls
@@ -118,7 +119,7 @@ async def add(
 async def remove(
     name: Annotated[str, typer.Argument(show_default=False)], dry_run: DryRun = False
 ) -> None:
-    """Remove a server, with its approval and the secrets that `add` or `install` kept for it.
+    """Remove a server, with its approval, sign-ins and the secrets that `add` or `install` kept for it.
 
     Examples:
       lockgate remove crm
@@ -187,7 +188,7 @@ async def forget(core: "Core", server: "Server") -> None:
     for key in unused:
         if key.startswith(secret_prefix(server.name)):  # Not one that the user set themselves.
             await core.store.delete(SECRETS, key)
-    await core.store.delete(PINS, server.key)
+    await pins.forget(core, server, by=OWNER)
 
 
 async def _find(core: "Core", words: list[str], via: str | None) -> list[Candidate]:

@@ -69,6 +69,11 @@ class ConfigDraft(Draft):
         super().__init__(path)
         self.settings = parse(self.text, str(path))
 
+    def reread(self) -> None:
+        """Start again from the file as it is now. The backup stays that of the first save."""
+        self.before = _text_or_nothing(self.path)
+        self._become(self.before)
+
     def add_server(self, name: str, entry: Entry) -> None:
         self._become(toml_put(self.text, ("servers", name), msgspec.to_builtins(entry)))
 

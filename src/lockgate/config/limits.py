@@ -65,7 +65,7 @@ class Limits(Section, frozen=True, kw_only=True):
     manifest_bytes: Count = MIB
     manifest_cache_seconds: Seconds = 300
     manifest_cache_max_seconds: Seconds = 3600
-    manifest_fetches: Count = 32  # At once, for one site.
+    manifest_fetches: Count = 100  # At once, for one site.
     catalog_entries: Count = 1000
     catalog_depth: Count = 4
     registry_pages: Count = 100  # For one search.

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import structs
@@ -12,7 +12,7 @@ from lockgate.config.parse import parse
 from lockgate.config.schema import Registry
 from lockgate.config.variables import Expander
 from lockgate.discovery import configs, documents, editors, pastes, registry, wellknown
-from lockgate.discovery.found import Found
+from lockgate.discovery.found import Found, merged
 from lockgate.discovery.manifests import Manifests, Site
 from lockgate.discovery.registry import RegistryClient
 from lockgate.discovery.wellknown import Visit
@@ -22,6 +22,7 @@ from lockgate.protocol.errors import ConfigError, LockgateError
 
 _LISTING = re.compile(r"([a-zA-Z0-9-]+\.[a-zA-Z0-9.-]+/[a-zA-Z0-9._-]+)(?:@(\S+))?")
 _DOMAIN = re.compile(r"(?:localhost|(?:[\w-]+\.)+[\w-]+|\[[0-9a-f:]+\])(?::[0-9]+)?/?")
+_EARLY_SECONDS = 0.25
 _FILE = re.compile(r"\S*\.(?:jsonc?|toml)")
 
 
@@ -92,12 +93,24 @@ class Finder:
         registries = registry.configured(self._config).values()
         return Found.of(await asyncio.gather(*map(ask, registries)))
 
-    async def domain(self, domain: str) -> Found:
+    async def domain(
+        self, domain: str, early: Callable[[Found], Awaitable[None]] | None = None
+    ) -> Found:
+        """While some document is still slow to come, `early` is given the rest."""
         try:
-            return await self._visit(wellknown.site_url(domain)).domain()
+            visit = self._visit(wellknown.site_url(domain))
         except LockgateError as error:
             error.endpoint = error.endpoint or domain
             return Found(errors=[error])
+        whole, told = asyncio.create_task(visit.domain()), 0
+        try:
+            while early and not (await asyncio.wait([whole], timeout=_EARLY_SECONDS))[0]:
+                if new := visit.so_far.candidates[told:]:
+                    told += len(new)
+                    await early(Found(merged(new), site=visit.so_far.site))
+            return await whole
+        finally:
+            whole.cancel()
 
     async def watched(self, settings: Registry) -> Found:
         """The listings that a registry's `watch` names, each by its first usable way to run."""

@@ -20,7 +20,9 @@ _WELL_KNOWN = re.compile(
     r"(?:gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abp]-|AKIA|AIza|ntn_|eyJ)[\w.-]{16,}"
 )
 _WORD = r"[\w.~+/=:@%-]+"
-_ASSIGNMENT = re.compile(rf"(--[\w.-]++=)(\S+)|([\w.-]++(?:=|: ?))((?:Bearer |Basic )?{_WORD})")
+_ASSIGNMENT = re.compile(
+    rf"(--[\w.-]++=)(\S+)|([\w.-]++(?:=|:(?!//) ?))((?:Bearer |Basic )?{_WORD})"
+)
 _IN_URL = re.compile(r"(://[^/:@\s]*+:)([^/@\s]++)(?=@)|([?&]([\w.-]++)=)([^&#\s]+)")
 _SCHEME = re.compile(r"(?:Bearer|Basic|Token) ", re.IGNORECASE)
 _NOT_THE_SECRET = re.compile(r"(?:tokens|[_.-](?:file|path|dir|url|type|mode|method))$", re.I)
@@ -53,7 +55,9 @@ def extract(entry: Entry, keep: Keep) -> Entry:
         flag = before.startswith("--") and "=" not in before and not template.startswith("-")
         if flag and _is_secret(before) and re.fullmatch(r"(Bearer )?\S+", template):
             return moved(before.lstrip("-"), template)
-        if (pair := _ASSIGNMENT.fullmatch(template)) and "://" not in template[:12]:
+        if re.search("[;|`()<>]", template):  # It may be a script.
+            return template
+        if pair := _ASSIGNMENT.fullmatch(template):
             name, value = pair[1] or pair[3], pair[2] or pair[4]
             return name + named(name.strip("-=: "), value)
         return within("argument", template)

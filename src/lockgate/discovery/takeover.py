@@ -47,7 +47,9 @@ class Receipt(Struct):
     editor: str
     # The file before Lockgate, which is good for as long as nobody else has changed it since.
     original: bytes | None
-    written: str = ""
+    created: bool = False  # There was no such file.
+    written: str = ""  # The digest of what Lockgate last wrote.
+    config: str = ""  # The lockgate.toml that holds the agents.
     tables: list[Taken] = []
 
 
@@ -85,15 +87,20 @@ def with_folder(candidate: Candidate) -> Candidate:
     form, project = candidate.form, candidate.sources[0].project
     if not form or not form.command:
         return candidate
-
-    def placed(path: str) -> str:
-        if path.startswith(("~", "${")) or Path(path).is_absolute():
-            return path
-        return (f"{escape(project) if project else '${PWD}'}/{path}").removesuffix("/.")
-
-    env_file = form.env_file and placed(form.env_file)
-    form = structs.replace(form, cwd=placed(form.cwd or "."), env_file=env_file)
-    return structs.replace(candidate, form=form)
+    paths = {"cwd": form.cwd or ".", "env_file": form.env_file or ""}
+    for key, path in list(paths.items()):
+        if not path:
+            del paths[key]
+        elif path.startswith(("~", "${")) or Path(path).is_absolute():
+            continue
+        elif project:
+            paths[key] = f"{escape(project)}/{path}".removesuffix("/.")
+        elif path == ".":
+            paths[key] = "${PWD}"  # The editor starts Lockgate where it started the server.
+        else:
+            problem = f"its path {path} follows the project that the editor has open"
+            return structs.replace(candidate, form=None, problem=problem)
+    return structs.replace(candidate, form=structs.replace(form, **paths))
 
 
 def own_entry(editor: Editor, agent: str, config: Config, entries: Iterable[Entry]) -> Json:
@@ -126,7 +133,8 @@ class Takeover:
         self._toml = path.suffix == ".toml"
         self._document = configs.parse(self.draft.text, str(path), toml=self._toml)
         if receipt is None:
-            receipt = Receipt(editor.id, path.read_bytes() if path.exists() else b"")
+            exists = path.exists()
+            receipt = Receipt(editor.id, path.read_bytes() if exists else b"", created=not exists)
         elif receipt.written != _digest(self.draft.text):
             receipt.original = None
         self.receipt = receipt

@@ -32,6 +32,7 @@ class Visit:
         self._manifests = manifests
         self._site = site
         self._retry = retry
+        self.so_far = Found(site=site)  # For whoever will not wait for the slowest document.
         self._asked: set[str] = set()
         self._gate = asyncio.Semaphore(manifests.limits.manifest_fetches)
 
@@ -55,7 +56,9 @@ class Visit:
     async def _read(self, document: Json, place: str, depth: int) -> Found:
         try:
             if not documents.is_catalog(document):
-                return Found(documents.candidates(document, Source("well_known", place)))
+                found = documents.candidates(document, Source("well_known", place))
+                self.so_far.candidates += found
+                return Found(found)
             if depth >= (limit := self._manifests.limits.catalog_depth):
                 raise malformed(place, f"catalogs are nested deeper than the limit of {limit}")
             links = documents.links(document, place)

@@ -56,6 +56,7 @@ class Sources:
     def __init__(self, core: "Core") -> None:
         self._core = core
         self._sources: dict[str, Source] = {}
+        self._followed: object = None  # The config that they were taken from.
         self._wake = asyncio.Event()
 
     @property
@@ -67,7 +68,8 @@ class Sources:
         """Keep every source fresh, until cancelled."""
         while True:
             self._wake.clear()
-            await self._follow_config()
+            if self._followed is not self._core.config:
+                await self._follow_config()
             now = time.monotonic()
             for source in self._sources.values():
                 if source.due <= now and not source.work:
@@ -77,7 +79,9 @@ class Sources:
                 await asyncio.wait_for(self._wake.wait(), min(waits, default=None))
 
     def configure(self) -> None:
-        """The config has changed."""
+        """The config has changed, perhaps to mend a source that was failing."""
+        for source in self._sources.values():
+            source.due = 0
         self._wake.set()
 
     async def cycle(self) -> Found:
@@ -107,7 +111,7 @@ class Sources:
                     self._wake.set()
 
     async def _follow_config(self) -> None:
-        settings = self._core.config.settings
+        self._followed, settings = self._core.config, self._core.config.settings
         wanted = [Source(domain) for domain in settings.discovery.domains]
         wanted += (Source(one.url, one) for one in settings.registries.values() if one.watch)
         old, self._sources = self._sources, {source.place: source for source in wanted}
@@ -117,10 +121,12 @@ class Sources:
             elif source.work:
                 source.work.cancel()
         prefix = f"{self._core.config.main_file}\n"
-        with contextlib.suppress(StoreUnavailable):  # The next look tries again.
+        try:
             for key, one in (await self._core.store.items(FOUND, prefix)).items():
                 if _place_of(one) not in self._sources:
                     await self._core.store.delete(FOUND, key)
+        except StoreUnavailable:
+            self._followed = None
 
     async def _look_in_turn(self, source: Source) -> None:
         try:
@@ -137,13 +143,18 @@ class Sources:
         core, limits = self._core, self._core.config.limits
         source.due = time.monotonic() + limits.breaker_seconds  # Should anything below fail.
         finder = Finder(core.config, core.manifests, core.servers.secrets)
-        found = await (
-            finder.watched(source.registry) if source.registry else finder.domain(source.place)
-        )
+
+        async def early(found: Found) -> None:
+            await self._declare(source, found, only_add=True)
+
         try:
-            await self._declare(source, await self._usable(found), complete=not found.errors)
+            if source.registry:
+                found = await finder.watched(source.registry)
+            else:
+                found = await finder.domain(source.place, early)
+            await self._declare(source, found)
         except StoreUnavailable as error:
-            found.errors.append(error)
+            found = Found(errors=[error])
         now, source.found = time.monotonic(), found
         if found.errors:
             failure = Failure.of(found.errors[0])
@@ -176,30 +187,32 @@ class Sources:
         entries = await asyncio.gather(*(usable(preferred(each)) for each in ways.values()))
         return {name: entry for name, entry in zip(ways, entries, strict=True) if entry}
 
-    async def _declare(
-        self, source: Source, entries: dict[str, tuple[Entry, bool]], *, complete: bool
-    ) -> None:
+    async def _declare(self, source: Source, found: Found, *, only_add: bool = False) -> None:
         config = self._core.config
-        prefix = f"{config.main_file}\n"
-        listed = {f"{source.place} {name}": it for name, it in entries.items()}
+        prefix, folder = f"{config.main_file}\n", str(config.main_file.parent)
+        listed = await self._usable(found)
+        written = {name: one.entry for name, one in config.servers.items()}
 
         def declare(tx: Tx) -> None:
+            by_hand = tx.items(ENTRIES) | written
             known = {one.source: one for one in tx.items(FOUND, prefix).values()}
-            written = {name: one.entry for name, one in config.servers.items()} | tx.items(ENTRIES)
-            others = [one.entry for one in known.values() if _place_of(one) != source.place]
-            elsewhere = {identity(entry) for entry in (*written.values(), *others)}
-            taken = {*written, *(one.name for one in known.values())}
-            wanted = {k: it for k, it in listed.items() if identity(it[0]) not in elsewhere}
-            for key, one in known.items():
-                if _place_of(one) == source.place and key not in wanted and complete:
-                    tx.delete(FOUND, prefix + one.name)
-            for key, (entry, inside) in wanted.items():
-                name = known[key].name if key in known else _free(key.partition(" ")[2], taken)
+            holders = {identity(one.entry): key for key, one in known.items()}
+            holders |= {identity(entry): "" for entry in by_hand.values()}
+            taken = {*by_hand, *(one.name for one in known.values())}
+            ours = {key for key, one in known.items() if _place_of(one) == source.place}
+            gone = set(ours)
+            for listed_as, (entry, inside) in listed.items():
+                key = holders.get(identity(entry), f"{source.place} {listed_as}")
+                if not key or (key in known and (only_add or key not in ours)):
+                    continue
+                gone.discard(key)
+                name = known[key].name if key in known else _free(listed_as, taken)
                 taken.add(name)
-                folder = str(config.main_file.parent)
                 declared = Declared(name, entry, key, source.scope, folder, inside)
                 if declared != known.get(key):
                     tx.put(FOUND, prefix + name, declared)
+            for key in () if only_add or found.errors else gone:
+                tx.delete(FOUND, prefix + known[key].name)
 
         if source is self._sources.get(source.place):
             await self._core.store.write(declare)
