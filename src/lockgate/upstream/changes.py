@@ -8,6 +8,7 @@ have changed meanwhile. A stream that is refused stays shut, and calls go on wit
 import asyncio
 import contextlib
 import functools
+import math
 import random
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -109,6 +110,8 @@ class Changes:
     async def _keep(
         self, stream: Stream, settled: asyncio.Event, missed: Callable[[], None]
     ) -> None:
+        clock, pause, opened_at = self._channel.loop.time, _FIRST_PAUSE, math.inf
+
         def opened() -> None:
             nonlocal opened_at
             opened_at = clock()
@@ -116,9 +119,8 @@ class Changes:
                 missed()
             settled.set()
 
-        clock, pause = self._channel.loop.time, _FIRST_PAUSE
         while not self._channel.ended:
-            opened_at: float | None = None
+            opened_at = math.inf
             try:
                 least = await stream(opened)
             except LockgateError:
@@ -126,7 +128,7 @@ class Changes:
             settled.set()
             if least is None:
                 return
-            if opened_at is not None and clock() - opened_at > _HEALTHY_SECONDS:
+            if clock() - opened_at > _HEALTHY_SECONDS:
                 pause = _FIRST_PAUSE
             await asyncio.sleep(max(least, pause * random.uniform(0.75, 1)))
             pause = min(pause * 2, _LONGEST_PAUSE)

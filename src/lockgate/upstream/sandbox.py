@@ -48,8 +48,9 @@ _SEARCH_DEPTH = 3  # How far below a root repositories and Lockgate's files are 
 def options(target: Target, command: Sequence[str], env: Mapping[str, str], cwd: str) -> list[str]:
     """Bubblewrap's options for a server whose program has been found. Reads the disk."""
     roots = _Roots(target)
-    home = files.data_folder() / "sandboxes" / target.declared.key
-    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    home, private = _homes() / target.declared.key, _own_folders()
+    for folder in (*private, home):  # What does not exist cannot be hidden, and could be made.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     if target.entry.network:
         found.append("--share-net")
@@ -73,10 +74,6 @@ def options(target: Target, command: Sequence[str], env: Mapping[str, str], cwd:
 
     # 3
     guarded = set(_guarded(target, roots))
-    private = [files.data_folder(), files.user_file().parent]
-    for folder in private:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Or the server could make it.
-    private = [folder.resolve() for folder in private]
     for path, source in roots.mounts.items():
         inside = [p.relative_to(source) for p in (*guarded, *private) if source in p.parents]
         # A mount point cannot be renamed, so nothing can be moved aside and made anew.
@@ -86,6 +83,7 @@ def options(target: Target, command: Sequence[str], env: Mapping[str, str], cwd:
 
     # 4
     hidden = [*private, *(Path(name) for name in _SYSTEM_SECRETS if Path(name).exists())]
+    hidden += [path for path in guarded if path.is_file() and not roots.hold(path)]  # As in /etc.
     for path, source in (mounts | roots.mounts).items():
         for secret in _outermost([each for each in hidden if each.is_relative_to(source)]):
             place = str(path / secret.relative_to(source))
@@ -132,35 +130,50 @@ class _Roots:
                 raise ValueError(f"its root {path} does not exist")
             if source == Path("/") or _within(source, [Path("/proc"), Path("/dev"), Path("/sys")]):
                 raise ValueError(f"a sandbox cannot have {path} as a root")
-            if source.is_relative_to(files.data_folder().resolve()):
-                raise ValueError(f"its root {path} lies in Lockgate's own folder")
+            if source in _own_folders() or source.is_relative_to(_homes()):
+                raise ValueError(f"its root {path} is Lockgate's own folder")
 
     def hold(self, path: Path) -> bool:
         return _within(path, [*self.mounts, *self.mounts.values()])
 
 
+def _own_folders() -> list[Path]:
+    return [files.data_folder().resolve(), files.user_file().parent.resolve()]
+
+
+def _homes() -> Path:
+    return files.data_folder().resolve() / "sandboxes"
+
+
 def _program_files(
     command: Sequence[str], env: Mapping[str, str], cwd: str, roots: _Roots
 ) -> Iterator[Path]:
-    """The program, its script and its interpreters, each with what is installed around it."""
+    """The program, its script and its interpreters, each with what is installed around it.
+
+    A doubtful path, from an argument or by way of a root, counts only if it is a program in a bin.
+    """
     pending = [(Path(command[0]), False)]
     if script := next((word for word in command[1:] if word.endswith(_SCRIPTS)), None):
         pending.append((Path(os.path.normpath(Path(cwd, script))), False))
+    # As in `uvx --python /opt/python/bin/python`.
+    pending += [(Path(word), True) for word in command[1:] if word.startswith("/")]
     seen = set()
     while pending:
-        path, planted = pending.pop()
+        path, doubtful = pending.pop()
         is_program = path.parent.name == "bin" and os.access(path, os.X_OK)
-        if path in seen or not path.is_file() or (planted and not (is_program or roots.hold(path))):
+        if path in seen or not os.path.isfile(path):  # noqa: PTH113 (an argument may be anything)
+            continue
+        if doubtful and not (is_program or roots.hold(path)):
             continue
         seen.add(path)
         yield from _installation(path)
-        planted = planted or roots.hold(path)
+        doubtful = doubtful or roots.hold(path)
         if (real := path.parent.resolve() / path.name) != path:
-            pending.append((real, planted))
+            pending.append((real, doubtful))
         elif path.is_symlink():
-            pending.append((Path(os.path.normpath(path.parent / path.readlink())), planted))
+            pending.append((Path(os.path.normpath(path.parent / path.readlink())), doubtful))
         elif (name := _interpreter(path)) and (found := find_posix(name, env, cwd)):
-            pending.append((Path(found), planted))
+            pending.append((Path(found), doubtful))
 
 
 def _installation(path: Path) -> list[Path]:

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lockgate.protocol import wire
+from lockgate.protocol.errors import PARSE_ERROR, RpcError
+from tests.protocol.strategies import seeded, soup, values
+
+
+def depth(value):
+    if not isinstance(value, list | dict):
+        return 0
+    return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+@seeded
+@given(values)
+def test_a_value_survives_as_strict_utf8_json(value):
+    data = wire.dumps(value)
+    assert repr(wire.loads(data, 128)) == repr(json.loads(data.decode())) == repr(value)
+
+
+@seeded
+@given(soup(*b'{ } [ ] " : , \\ \\ud83d 1e999 NaN -Infinity null 1 \xff'.split()))
+def test_any_bytes_parse_into_something_sendable_or_are_a_parse_error(data):
+    try:
+        value = wire.loads(data, 128)
+    except RpcError as error:
+        assert error.code == PARSE_ERROR
+    else:
+        assert wire.loads(wire.dumps(value), 128) == value
+
+
+@seeded
+@given(values, st.integers(1, 4))
+def test_the_depth_limit_is_exact(value, limit):
+    if depth(value) <= limit:
+        assert wire.loads(wire.dumps(value), limit) == value
+    else:
+        with pytest.raises(RpcError, match=f"deeper than the limit of {limit}"):
+            wire.loads(wire.dumps(value), limit)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"[" * 100_000, "deeper"), (b"NaN", "finite"), (b"1e999", "finite"), (b"9" * 5000, "digits")],
+    ids=["deep", "nan", "overflow", "long integer"],
+)
+def test_what_cannot_be_relayed_names_its_cause(data, cause):
+    with pytest.raises(RpcError, match=cause):
+        wire.loads(data, 128)
