@@ -1,0 +1,117 @@
+"""Starting Lockgate and its peers, all on loopback."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import tomlkit
+
+from tests.support import needs, processes
+
+HERE = Path(__file__).parent
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {{}}
+http {{
+  access_log off; keepalive_requests 10000000;
+  client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .;
+  scgi_temp_path .;
+  upstream mcp {{ server 127.0.0.1:{upstream}; keepalive 64; keepalive_requests 10000000; }}
+  server {{
+    listen 127.0.0.1:{port};
+    location / {{ proxy_pass http://mcp; proxy_http_version 1.1; proxy_set_header Connection ""; }}
+  }}
+}}
+"""
+
+
+@dataclass
+class Gateway:
+    port: int
+    process: psutil.Process
+    headers: dict = field(default_factory=dict)
+
+    def cpu_seconds(self):
+        """Of all its threads, and not of the server behind it."""
+        return sum(self.process.cpu_times()[:2])
+
+
+def server_command(tools=10):
+    return [sys.executable, "-S", str(HERE / "upstream.py"), str(tools)]
+
+
+@contextlib.contextmanager
+def _gateway(command, port, headers=None, **options):
+    with processes.listening(command, port, **QUIET | options) as process:
+        yield Gateway(port, psutil.Process(process.pid), headers or {})
+
+
+@contextlib.contextmanager
+def http_server(tools=10):
+    port = processes.free_port()
+    with processes.listening([sys.executable, HERE / "upstream.py", tools, port], port):
+        yield port
+
+
+def remote(port):
+    """With a secret header, so that results are searched for it as they would be in earnest."""
+    headers = {"X-API-Key": "a-secret-for-the-benchmark"}
+    return {"url": f"http://127.0.0.1:{port}/mcp", "headers": headers, "prefix": ""}
+
+
+def local():
+    command, *args = server_command()
+    env = {"API_KEY": "a-secret-for-the-benchmark"}
+    return {"command": command, "args": args, "env": env, "prefix": ""}
+
+
+@contextlib.contextmanager
+def approved(servers, **settings):
+    """A home folder with these servers approved. Gives the command line and its environment."""
+    with tempfile.TemporaryDirectory() as home:
+        config = Path(home, "lockgate.toml")
+        config.write_text(tomlkit.dumps({**settings, "servers": servers}))
+        command = [sys.executable, "-m", "lockgate", "-c", str(config)]
+        env = os.environ | {"LOCKGATE_HOME": home}
+        subprocess.run([*command, "approve", "--all", "--yes"], env=env, check=True, **QUIET)
+        yield command, env
+
+
+@contextlib.contextmanager
+def lockgate(servers, **settings):
+    """As it is by default: an API key, the pins, the policy and the audit log."""
+    with approved(servers, **settings) as (command, env):
+        made = subprocess.check_output([*command, "key", "create", "--json"], env=env)
+        headers = {"Authorization": f"Bearer {json.loads(made)['secret']}"}
+        port = processes.free_port()
+        with _gateway([*command, "serve", "--port", port], port, headers, env=env) as gateway:
+            yield gateway
+
+
+def fastmcp(upstream):
+    port = processes.free_port()
+    command = [sys.executable, HERE / "fastmcp_proxy.py", f"http://127.0.0.1:{upstream}/mcp", port]
+    return _gateway(command, port, env=os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off"})
+
+
+def mcp_proxy():
+    port = processes.free_port()
+    options = ["--host", "127.0.0.1", "--port", port, "--server", "stream", "--no-eventStore"]
+    return _gateway([*needs.node_command("mcp-proxy"), *options, "--", *server_command()], port)
+
+
+@contextlib.contextmanager
+def nginx(upstream):
+    port = processes.free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "nginx.conf").write_text(NGINX.format(upstream=upstream, port=port))
+        command = [needs.program("nginx", "/usr/sbin"), "-p", folder, "-c", "nginx.conf"]
+        with _gateway(command, port) as gateway:
+            yield gateway
