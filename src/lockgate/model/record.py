@@ -1,8 +1,9 @@
 """One line of the audit log."""
 
+from datetime import UTC, datetime
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Record(Struct, kw_only=True):
@@ -24,3 +25,9 @@ class Record(Struct, kw_only=True):
     ms: float | None = None
     result: str | None = None  # Bounded and masked.
     detail: Any = None
+
+
+def as_document(record: Record) -> dict[str, Any]:
+    """A record as users get it, from `lockgate log --json` and from a run's trace."""
+    when = datetime.fromtimestamp(record.time, UTC).isoformat(timespec="milliseconds")
+    return structs.asdict(record) | {"time": when.replace("+00:00", "Z")}
