@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from lockgate.protocol import versions
-from lockgate.protocol.errors import ServerError
+from lockgate.protocol.errors import RpcError, ServerError
 from lockgate.upstream import Exchange
 from tests.support.processes import eventually
 from tests.upstream.peers import ASKABLE, answer, call, said, text
@@ -169,3 +169,24 @@ async def test_roots_asked_beside_a_question_never_reach_the_caller(start, conne
     ours = {"roots": [{"uri": (tmp_path / "docs").as_uri(), "name": "docs"}]}
     assert sent["requestState"] == "theirs"
     assert sent["inputResponses"] == {"who": YES, "where": ours, "x": ours}
+
+
+async def test_a_legacy_demand_to_visit_a_url_becomes_a_question(start, connect):
+    visit = {"mode": "url", "url": "https://example.com/in", "message": "Go", "elicitationId": "1"}
+    demand = {"code": -32042, "message": "Sign in first", "data": {"elicitations": [visit]}}
+    fake = start("legacy stdio", does={"write": {"error": demand}})
+    connection, able = (
+        await connect(fake.server),
+        Exchange(capabilities={"elicitation": {"url": {}}}),
+    )
+    with pytest.raises(RpcError) as unable:
+        await call(connection, "write", AN)
+    asked = await call(connection, "write", able)
+    assert [question["params"] for question in asked["inputRequests"].values()] == [visit]
+    with pytest.raises(RpcError) as declined:
+        await answer(connection, "write", asked, {"action": "decline"}, able)
+    assert unable.value.to_json() == declined.value.to_json() == demand
+
+    fake.update(does={})
+    assert text(await answer(connection, "write", asked, {"action": "accept"}, able)) == "written"
+    assert fake.calls()[2:] == [{"name": "write"}]

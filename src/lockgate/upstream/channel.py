@@ -1,17 +1,14 @@
-"""The calls in flight on one link, and what each message that arrives means for them.
+"""The calls in flight on one link: their ids, their deadlines and their ends.
 
 - Ids and progress tokens are minted here and never reused, so callers cannot collide.
 - A call finishes once. Whatever arrives for it afterwards is dropped.
 - A call that is given up, by its caller or by a deadline, is cancelled at the server.
-- Nothing that a server sends raises here: what is not JSON-RPC is skipped.
 """
 
 import asyncio
 import contextlib
 import itertools
-import logging
 import math
-import re
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -19,33 +16,16 @@ from lockgate.config.limits import Limits
 from lockgate.model.server import Target
 from lockgate.policy.masking import Masker
 from lockgate.protocol import messages, text, wire
-from lockgate.protocol.errors import LockgateError, RpcError, ServerError
-from lockgate.protocol.framing import Oversize
-from lockgate.protocol.versions import LOG_LEVELS, MODERN, SUBSCRIPTION_KEY
+from lockgate.protocol.errors import LockgateError, ServerError
+from lockgate.protocol.versions import MODERN
 from lockgate.protocol.wire import Json
-from lockgate.upstream.call import Call, Exchange, Link, Question
+from lockgate.upstream.call import Call, Exchange, Link
+from lockgate.upstream.inbox import Inbox
 from lockgate.upstream.questions import Questions
-
-log = logging.getLogger("lockgate.upstream")
 
 Trace = Callable[[str, Json], None]  # "->", "<-" or "stray", and the message.
 
-_CHANGES = frozenset(
-    f"notifications/{name}"
-    for name in (
-        "tools/list_changed",
-        "prompts/list_changed",
-        "resources/list_changed",
-        "resources/updated",
-    )
-)
 _HANDSHAKE = ("server/discover", "initialize")  # Never cancelled: the era is not yet known.
-_WARNING_SECONDS = 60
-_JSONRPC = rb'"jsonrpc"\s*:\s*"2\.0"\s*'
-_ID = rb'"id"\s*:\s*(\d{1,18})\s*'
-_ID_FIRST = re.compile(rb"\s*\{\s*(?:%s,\s*)?%s," % (_JSONRPC, _ID))
-_ID_LAST = re.compile(rb"%s(?:,\s*%s)?\}\s*\Z" % (_ID, _JSONRPC))
-_RESPONSE = re.compile(rb'\s*\{[^{\[]*"(?:result|error)"\s*:')
 
 
 class Channel:
@@ -60,13 +40,13 @@ class Channel:
         self.stage = "handshake"
         self.calls: dict[int, Call] = {}
         self.questions = Questions(self)
+        self.receive = Inbox(self).receive
         self.ended: ServerError | None = None
         self.on_change: Callable[[str, Json], None] | None = None
         self.on_end: Callable[[], None] | None = None
-        self._trace = trace
+        self.trace = trace
         self._ids = itertools.count(1)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._warned = -math.inf
         self._masker = Masker(target.secrets)
 
     def agree(self, version: str) -> None:
@@ -135,8 +115,8 @@ class Channel:
         return task
 
     def _encode(self, message: Json) -> bytes:
-        if self._trace:
-            self._trace("->", message)
+        if self.trace:
+            self.trace("->", message)
         return wire.dumps(message)
 
     # Ending
@@ -208,112 +188,6 @@ class Channel:
         message = f"The server {what}{self.link.last_words()}"
         self.abandon(call, self.error("timeout", message))
 
-    # Receiving
-
-    def receive(self, data: bytes | Oversize, origin: Call | None = None) -> None:
-        """One message. `origin` is the call on whose own response it came, if any."""
-        if isinstance(data, Oversize):
-            self._drop(data, origin)
-            return
-        try:
-            message = wire.loads(data, self.limits.json_depth)
-        except RpcError as problem:
-            if call := self._answered_by(data[:256], data[-256:]):
-                self.finish(call, self.malformed(problem.message))
-            else:
-                self._skip(data)
-            return
-        for one in message if type(message) is list else (message,):  # 2025-03-26 had batches.
-            try:
-                kind = messages.kind(one)
-            except RpcError:
-                self._skip(data)
-                return
-            if self._trace:
-                self._trace("<-", one)
-            if kind == "response":
-                self._response(one, origin)
-            elif kind == "notification":
-                self._notification(one["method"], one.get("params") or {}, origin)
-            else:
-                question = Question(one["id"], one["method"], one.get("params") or {})
-                self.questions.asked(question, origin)
-
-    def _response(self, message: Json, origin: Call | None) -> None:
-        call = self._call(message.get("id"))
-        if message.get("id") is None and "error" in message:
-            # On a shared stream such an error may be about anything, unless it refuses the probe.
-            probes = (call for call in self.calls.values() if call.method == "server/discover")
-            call = origin or next(probes, None)
-        if call is not None:
-            self.finish(call, message)
-
-    def _notification(self, method: str, params: Json, origin: Call | None) -> None:
-        if method == "notifications/progress":
-            call = self._call(params.get("progressToken"))
-            if call and call.progress_token is not None:
-                call.heard = self.loop.time()
-                self._notify(call, method, {**params, "progressToken": call.progress_token})
-        elif method == "notifications/message":
-            owned = [origin] if origin else self.questions.of_sole_caller()
-            if call := next((call for call in owned if _wants(call, params.get("level"))), None):
-                self._notify(call, method, params)
-        elif method == "notifications/cancelled":
-            if self.legacy:
-                self.questions.withdrawn(params.get("requestId"))
-            elif call := self._call(params.get("requestId")):
-                why = self.error("disconnected", "The server ended the stream")
-                self.finish(call, why.disconnected())
-        elif method == "notifications/subscriptions/acknowledged":
-            call = self._call(_take_subscription(params)) or origin
-            if call and call.method == "subscriptions/listen":
-                self._notify(call, method, params)
-        elif method in _CHANGES and self.on_change:
-            _take_subscription(params)
-            self.on_change(method, params)
-
-    def _notify(self, call: Call, method: str, params: Json) -> None:
-        if call.exchange.notify and call.parked_at is None and call.outcome is None:
-            try:
-                call.exchange.notify(method, params)
-            except Exception:  # One caller's fault must not break a stream that others share.
-                log.exception("A caller's handler for %s failed", method)
-
-    def _call(self, id: Any) -> Call | None:
-        return self.calls.get(id) if type(id) is int else None
-
-    def _answered_by(self, head: bytes, tail: bytes) -> Call | None:
-        """The call that an unreadable message answers, judging by its two ends."""
-        found = _RESPONSE.match(head) and (_ID_FIRST.match(head) or _ID_LAST.search(tail))
-        return self.calls.get(int(found[1])) if found else None
-
-    def _drop(self, message: Oversize, origin: Call | None) -> None:
-        call = origin or self._answered_by(message.head, message.tail or b"")
-        unknown = not _ID_FIRST.match(message.head) and b'"method"' not in message.head
-        if call is None and message.tail is None and unknown:
-            # Its end, which may hold the id, may never come.
-            waiting = [c for c in self.calls.values() if c.method != "subscriptions/listen"]
-            call = waiting[0] if len(waiting) == 1 else None
-        error = self.too_large(message.size, whole=message.tail is not None)
-        if call:
-            self.finish(call, error)
-        else:
-            self._warn(error.message)
-
-    def _skip(self, data: bytes) -> None:
-        if not data.strip():
-            return
-        if self._trace:
-            self._trace("stray", {"line": self.excerpt(data)})
-        self._warn(f"Skipped output that is not JSON-RPC: {self.excerpt(data)}")
-
-    def _warn(self, message: str) -> None:
-        recent = self.loop.time() - self._warned < _WARNING_SECONDS
-        if not recent:
-            self._warned = self.loop.time()
-        level = logging.DEBUG if recent else logging.WARNING
-        log.log(level, "%s: %s", self.target.declared.name, message)
-
     # Errors
 
     def error(self, code: str, message: str, remedy: str = "") -> ServerError:
@@ -347,18 +221,3 @@ class Channel:
     def _again(self, why: ServerError) -> ServerError:
         """Each call gets an error of its own, since its caller may mark it."""
         return self.error(why.code, why.message, why.remedy).disconnected()
-
-
-def _wants(call: Call, level: Any) -> bool:
-    least = call.exchange.log_level
-    return least in LOG_LEVELS and level in LOG_LEVELS[LOG_LEVELS.index(least) :]
-
-
-def _take_subscription(params: Json) -> Any:
-    """Remove and return the subscription's id, which means nothing beyond this link."""
-    if type(meta := params.get("_meta")) is not dict:
-        return None
-    id = meta.pop(SUBSCRIPTION_KEY, None)
-    if not meta:
-        del params["_meta"]
-    return id

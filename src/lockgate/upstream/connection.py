@@ -19,11 +19,12 @@ from lockgate.protocol import errors, versions
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.versions import LOG_LEVELS
 from lockgate.protocol.wire import Json
-from lockgate.upstream import roots
+from lockgate.upstream import roots, visits
 from lockgate.upstream.call import Exchange
 from lockgate.upstream.changes import Changes, Listener
 from lockgate.upstream.channel import Channel, Trace
 from lockgate.upstream.handshake import Dialer, modern_meta
+from lockgate.upstream.questions import ASKING
 
 if TYPE_CHECKING:
     from lockgate.auth.credentials import Credentials
@@ -120,21 +121,11 @@ class Connection:
         channel, exchange = self._channel, exchange or _NOBODY
         if method.partition("/")[0] in self._missing:
             raise RpcError(errors.METHOD_NOT_FOUND, f"The server does not offer {method}")
-        if not channel.legacy:
-            self._admit()
-            if self._roots:
-                return await self._send_with_roots(method, params, exchange)
-            return await self._send(method, params, exchange)
-        if params.get("requestState") is not None:
-            call = channel.questions.resume(method, params, exchange)
-            call.progress_token = _meta(params).get("progressToken")
-            try:
-                return await channel.run(call, send=False)
-            except RpcError as error:
-                raise self._translated(error) from None
-        if exchange.log_level and exchange.log_level not in self._log_levels:
-            await self._lower_log_level(exchange.log_level)
+        if channel.legacy:
+            return await self._request_legacy(method, params, exchange)
         self._admit()
+        if self._roots:
+            return await self._send_with_roots(method, params, exchange)
         return await self._send(method, params, exchange)
 
     async def list_all(self, method: str) -> Listing:
@@ -170,6 +161,26 @@ class Connection:
     async def close(self) -> None:
         await asyncio.shield(self._begin_closing())
 
+    async def _request_legacy(self, method: str, params: Json, exchange: Exchange) -> Json:
+        channel = self._channel
+        if visits.answered(params):
+            params = visits.afresh(params, self._limits.json_depth)
+        try:
+            if params.get("requestState") is not None:
+                call = channel.questions.resume(method, params, exchange)
+                call.progress_token = _meta(params).get("progressToken")
+                return await channel.run(call, send=False)
+            if exchange.log_level and exchange.log_level not in self._log_levels:
+                await self._lower_log_level(exchange.log_level)
+            self._admit()
+            return await self._send(method, params, exchange)
+        except RpcError as error:
+            if error.code == errors.LEGACY_RESOURCE_NOT_FOUND:
+                raise RpcError(errors.INVALID_PARAMS, error.message, error.data) from None
+            if method in ASKING and (question := visits.ask(error, exchange.capabilities)):
+                return question
+            raise
+
     def _admit(self) -> None:
         cap = self._limits.server_calls_in_flight
         if len(self._channel.calls) - self._changes.calls >= cap:
@@ -198,7 +209,11 @@ class Connection:
         try:
             return await channel.run(call)
         except RpcError as error:
-            raise self._translated(error) from None
+            if channel.legacy or error.code != errors.UNSUPPORTED_VERSION:
+                raise
+            why = channel.error("session_expired", "The server has changed its protocol version")
+            channel.end(why, linger=True)
+            raise why.never_ran().disconnected() from None
 
     async def _send_with_roots(self, method: str, params: Json, exchange: Exchange) -> Json:
         for _ in range(self._limits.input_rounds):
@@ -208,16 +223,6 @@ class Connection:
                 return rest or result
             params = {**params, "requestState": rest["requestState"], "inputResponses": {}}
         raise self._channel.malformed("it asks for its roots over and over")
-
-    def _translated(self, error: RpcError) -> Exception:
-        channel = self._channel
-        if channel.legacy and error.code == errors.LEGACY_RESOURCE_NOT_FOUND:
-            return RpcError(errors.INVALID_PARAMS, error.message, error.data)
-        if not channel.legacy and error.code == errors.UNSUPPORTED_VERSION:
-            why = channel.error("session_expired", "The server has changed its protocol version")
-            channel.end(why, linger=True)
-            return why.never_ran().disconnected()
-        return error
 
     async def _lower_log_level(self, level: str) -> None:
         """A legacy server has one level for all callers: the lowest, filtered for each."""

@@ -1,0 +1,48 @@
+"""A legacy server's error -32042, "visit these URLs first", as a modern question.
+
+Nothing is parked, since the server has refused the request. The state holds the error: if the
+caller accepts every visit the request is sent afresh, and otherwise it gets that error.
+"""
+
+from lockgate.protocol import messages, questions, wire
+from lockgate.protocol.errors import INVALID_PARAMS, LEGACY_URL_ELICITATION_REQUIRED, RpcError
+from lockgate.protocol.wire import Json
+
+_MARK = "lockgate-visits:"
+_METHOD = "elicitation/create"
+
+
+def ask(error: RpcError, capabilities: Json) -> Json | None:
+    """The `input_required` result for this error, if it is of that kind and they can be asked."""
+    requests = _requests(error)
+    if not requests or questions.lacking(capabilities, _METHOD, {"mode": "url"}):
+        return None
+    return questions.input_required(requests, _MARK + wire.text([error.message, error.data]))
+
+
+def answered(params: Json) -> bool:
+    return type(state := params.get("requestState")) is str and state.startswith(_MARK)
+
+
+def afresh(params: Json, max_depth: int) -> Json:
+    """The request to send again. Raises the server's error unless every visit was accepted."""
+    state = params["requestState"].removeprefix(_MARK).encode(errors="replace")
+    match wire.loads(state, max_depth):
+        case [str(message), data]:
+            error = RpcError(LEGACY_URL_ELICITATION_REQUIRED, message, data)
+        case _:
+            raise RpcError(INVALID_PARAMS, '"requestState" is malformed')
+    answers = messages.field(params, "inputResponses", dict, required=False) or {}
+    for key in _requests(error):
+        if type(answer := answers.get(key)) is not dict or answer.get("action") != "accept":
+            raise error
+    return {k: v for k, v in params.items() if k not in ("requestState", "inputResponses")}
+
+
+def _requests(error: RpcError) -> Json:
+    wanted = error.data.get("elicitations") if type(error.data) is dict else None
+    if error.code != LEGACY_URL_ELICITATION_REQUIRED or type(wanted) is not list:
+        return {}
+    if not all(type(each) is dict and each.get("mode") == "url" for each in wanted):
+        return {}
+    return {f"visit-{n}": {"method": _METHOD, "params": each} for n, each in enumerate(wanted, 1)}
