@@ -93,3 +93,26 @@ async def test_a_lock_is_freed_when_its_holder_dies_or_is_cancelled(place):
     holder.cancel()
     async with asyncio.timeout(90), other.lock("x"):
         assert holder.cancelled()
+
+
+@pytest.mark.parametrize("really", ["COMMIT", "ROLLBACK"])
+async def test_after_a_commit_in_doubt_a_process_hears_its_event_if_it_happened(place, really):
+    store, heard = await place.open(), []
+    store.subscribe("topic", heard.append)
+
+    def work(tx):
+        def lose_the_answer(statement, *params):
+            if statement != "COMMIT":
+                return execute(statement, *params)
+            del tx.sql.execute
+            execute(really)
+            raise ConnectionError
+
+        execute, tx.sql.execute = tx.sql.execute, lose_the_answer
+        tx.publish("topic", {"doubtful": True})
+
+    with pytest.raises(ConnectionError):
+        await store.write(work)
+    await (await place.open()).publish("topic", {})
+    await eventually(lambda: {} in heard)
+    assert heard == [{"doubtful": True}] * (really == "COMMIT") + [{}]

@@ -114,10 +114,10 @@ class Store:
     # Records
 
     async def get(self, table: Table[T], key: str) -> T | None:
-        return await self._reads.run(lambda sql: Tx(sql, self._cipher).get(table, key))
+        return await self.read(lambda tx: tx.get(table, key))
 
     async def items(self, table: Table[T], prefix: str = "") -> dict[str, T]:
-        return await self._reads.run(lambda sql: Tx(sql, self._cipher).items(table, prefix))
+        return await self.read(lambda tx: tx.items(table, prefix))
 
     async def put(
         self, table: Table[T], key: str, value: T, *, expires: float | None = None
@@ -149,8 +149,12 @@ class Store:
 
         return await self._writes.run(run)
 
+    async def read(self, work: Callable[[Tx], T]) -> T:
+        """Run several quick reads in one trip. Each sees what is committed at its own moment."""
+        return await self._reads.run(lambda sql: work(Tx(sql, self._cipher)))
+
     async def report(self, work: Callable[[Tx], T]) -> T:
-        """Run a query that may be slow, out of the way of calls. It must not write."""
+        """Like `read`, for a query that may be slow and must not hold up calls."""
         return await self._reports.run(lambda sql: work(Tx(sql, self._cipher)))
 
     # Events and locks

@@ -1,0 +1,163 @@
+"""What begins on one replica goes on at another."""
+
+import json
+
+import pytest
+
+from lockgate.protocol.errors import RpcError
+from lockgate.store import sealing
+from tests.gateway.peer import Peer, entry, tool
+from tests.support.processes import eventually
+from tests.support.stores import only_postgres
+
+pytestmark = only_postgres
+ELICITS = {"elicitation": {}}
+
+
+@pytest.fixture
+def start(project, store_url, stack):
+    async def start(*, no_auth=True, **tables):
+        await project.write(store=store_url, **tables).aapprove()
+        return [await stack.enter_async_context(project.gateway(no_auth=no_auth)) for _ in range(2)]
+
+    return start
+
+
+@pytest.fixture
+def connect(stack):
+    return lambda served, *era, **options: stack.enter_async_context(served.client(*era, **options))
+
+
+def answered(name, asked, /, **content):
+    answers = {key: {"action": "accept", "content": content} for key in asked["inputRequests"]}
+    state = asked["requestState"]
+    return {"name": name, "arguments": {}, "requestState": state, "inputResponses": answers}
+
+
+async def test_a_consent_outlives_a_key_rotation_and_works_once(start, connect, peer):
+    replicas = await start(servers={"peer": {"url": peer.url}})
+    one, two = [await connect(it, capabilities=ELICITS) for it in replicas]
+    again = answered("peer_write", await one.call("peer_write"))
+    await replicas[1].core.store.write(sealing.rotate)
+    assert "content" in await two.request("tools/call", again)
+    with pytest.raises(RpcError, match="used already"):
+        await one.request("tools/call", again)
+    assert len(peer.calls) == 1
+
+
+async def test_a_call_parked_on_one_replica_s_child_is_finished_through_another(start, connect):
+    replicas = await start(servers={"child": entry("legacy")})
+    one, two = [await connect(it, capabilities=ELICITS) for it in replicas]
+    again = answered("child_ask", await one.call("child_ask"), name="An")
+    result = await two.request("tools/call", again)
+    assert json.loads(result["content"][0]["text"])["content"] == {"name": "An"}
+
+
+async def test_a_parked_call_whose_replica_is_gone_says_so(project, start, connect):
+    replicas = await start(
+        servers={"child": entry("legacy")}, limits={"relay_seconds": 0.5, "drain_seconds": 0.1}
+    )
+    async with project.gateway() as leaving, leaving.client(capabilities=ELICITS) as client:
+        again = answered("child_ask", await client.call("child_ask"), name="An")
+    result = await (await connect(replicas[0], capabilities=ELICITS)).request("tools/call", again)
+    assert result["isError"]
+    assert "replica_lost" in json.dumps(result)
+
+
+async def test_a_run_cannot_shed_its_labels_by_changing_replica(start, connect, stack):
+    peers = {
+        label: await stack.enter_async_context(Peer().serving())
+        for label in ("private", "untrusted", "egress")
+    }
+    servers = {label: {"url": peer.url, "labels": [label]} for label, peer in peers.items()}
+    one, two = [await connect(it, capabilities=ELICITS) for it in await start(servers=servers)]
+    for client in (one, two):
+        await client.text("egress_echo")
+    await one.text("private_echo")
+    await two.text("untrusted_echo")
+    for client in (one, two):
+        assert (await client.call("egress_echo"))["resultType"] == "input_required"
+    assert len(peers["egress"].calls) == 2
+
+
+async def test_an_approval_from_the_command_line_runs_once_on_any_replica(
+    project, start, connect, peer
+):
+    one, two = [await connect(it) for it in await start(servers={"peer": {"url": peer.url}})]
+    assert (await one.call("peer_write"))["isError"]
+    [waiting] = (await project.acli("approvals", "--json")).ok().json
+    (await project.acli("approvals", "grant", waiting["id"])).ok()
+    await two.text("peer_write")
+    assert (await one.call("peer_write"))["isError"]
+    assert len(peer.calls) == 1
+
+
+async def test_approvals_denials_and_revocations_reach_every_replica(project, start, connect, peer):
+    replicas = await start(servers={"peer": {"url": peer.url}}, no_auth=False)
+    replicas[1].key = replicas[0].key
+    clients = [
+        await connect(it, era) for it, era in zip(replicas, ("modern", "legacy"), strict=True)
+    ]
+    for client in clients:
+        await client.listen()
+
+    async def everywhere(check):
+        async def holds():
+            return all([await check(client) for client in clients])
+
+        await eventually(holds)
+
+    async def has_new(client):
+        return client.of("tools/list_changed") and "peer_new" in await client.names()
+
+    async def has_none(client):
+        return "peer_echo" not in await client.names()
+
+    async def is_locked_out(client):
+        try:
+            await client.names()
+        except RpcError as error:
+            return error.status == 401
+
+    peer.tools.append(tool("new"))
+    await project.aapprove("peer")
+    await everywhere(has_new)
+    (await project.acli("deny", "peer")).ok()
+    await everywhere(has_none)
+    [key] = (await project.acli("key", "list", "--json")).json
+    (await project.acli("key", "revoke", key["id"])).ok()
+    await everywhere(is_locked_out)
+
+
+async def test_a_slow_server_fills_only_its_own_queue(start, connect, peer, stack):
+    quick = await stack.enter_async_context(Peer().serving())
+    servers = {"slow": {"url": peer.url}, "quick": {"url": quick.url}}
+    replica, _ = await start(servers=servers, limits={"server_calls_in_flight": 3})
+    client = await connect(replica)
+    for key in "abc":
+        client.start(client.call("slow_hold", {"key": key}))
+    await eventually(lambda: len(peer.held) == 3)
+    with pytest.raises(RpcError) as refused:
+        await client.call("slow_echo")
+    assert refused.value.status == 503
+    await client.text("quick_echo")
+
+
+async def test_reads_stop_when_the_backlog_is_full_and_then_recover(start, connect, peer, cluster):
+    replica, _ = await start(servers={"peer": {"url": peer.url}}, limits={"audit_backlog": 5})
+    client, audit = await connect(replica), replica.core.audit
+    await client.text("peer_echo")
+    await audit.flush()
+    cluster.stop()
+    try:
+        for _ in range(5):
+            await client.text("peer_echo")
+        with pytest.raises(RpcError) as refused:
+            await client.call("peer_echo")
+        assert (refused.value.status, len(peer.calls)) == (503, 6)
+    finally:
+        cluster.start()
+    await eventually(lambda: not audit.backlog)
+    await client.text("peer_echo")
+    await audit.flush()
+    assert len([it async for it in audit.export() if it.outcome == "ok"]) == len(peer.calls) == 7
