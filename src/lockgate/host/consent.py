@@ -52,7 +52,7 @@ async def settle(core: "Core", call: Call) -> Json | None:
         return NO_COMPLETIONS  # Nobody can be asked for each key that they press.
 
     wanted = _approval(core, call, objection)
-    remembered, approval = await core.store.report(
+    remembered, approval = await core.store.read(
         lambda tx: (
             tx.get(REMEMBERED, wanted.subject)
             or tx.get(REMEMBERED, f"{wanted.subject}/{wanted.run}"),

@@ -16,7 +16,6 @@ from lockgate.auth.logins import Logins
 from lockgate.config import files
 from lockgate.config.files import Config
 from lockgate.config.schema import Agent
-from lockgate.config.variables import Expander
 from lockgate.host import signed, status, telemetry
 from lockgate.host.calls import Calls
 from lockgate.host.catalog import Catalog
@@ -104,11 +103,8 @@ class Core:
         folder = folder or Path.cwd()
         stamp = files.stamp(config, folder)  # Before reading, so that no edit goes unnoticed.
         loaded = files.load(config, folder)
-        url = loaded.settings.store and Expander(str(loaded.main_file.parent))(
-            loaded.settings.store
-        )
         async with contextlib.AsyncExitStack() as stack:
-            store = await Store.open(files.data_folder(), url or None)
+            store = await Store.of(loaded)
             stack.push_async_callback(store.close)
             core = cls(loaded, store, folder, trace)
             for part in (core.tracer, core.audit, core.net, core.logins, core.pool):

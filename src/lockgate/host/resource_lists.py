@@ -73,7 +73,7 @@ class Lists:
     async def _stored(self, server: Server, user: str) -> _List:
         kept = _List()
         with contextlib.suppress(StoreUnavailable):
-            stored = await self._core.store.report(
+            stored = await self._core.store.read(
                 lambda tx: (
                     tx.get(RESOURCES, f"{server.key}/{user}") or tx.get(RESOURCES, f"{server.key}/")
                 )

@@ -78,7 +78,7 @@ class Servers(Mapping[str, Server]):
         """Read everything again. Returns with the catalog up to date."""
         async with self._loading:
             core, config = self._core, self._core.config
-            secrets, entries, agents, found = await core.store.report(
+            secrets, entries, agents, found = await core.store.read(
                 lambda tx: (
                     tx.items(SECRETS),
                     tx.items(ENTRIES),
@@ -155,7 +155,7 @@ class Servers(Mapping[str, Server]):
     async def _read(self, servers: list[Server]) -> Callable[[], None]:
         """Fetch records now, and give what puts them in place."""
         keys = [server.key for server in servers]
-        records = await self._core.store.report(
+        records = await self._core.store.read(
             lambda tx: [
                 (tx.get(PINS, k), tx.get(DRIFT, k), _owned(tx, SEEN, k), _owned(tx, HEALTH, k))
                 for k in keys
