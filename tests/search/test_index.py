@@ -73,3 +73,8 @@ def test_a_folder_without_a_model_is_named(tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(ConfigError, match="empty did not load"):
         Model("empty", tmp_path)
+
+
+def test_an_allowed_tool_is_found_behind_any_number_of_better_ones():
+    tools = [*(tool(f"s{n}_merge") for n in range(2000)), tool("s_last", "Good for a merge too.")]
+    assert Index(tools).search("merge", 5, lambda position: position in (7, 2000)) == [7, 2000]

@@ -1,11 +1,12 @@
 """Ranking tools against a few words: Tantivy's BM25, blended with embeddings where there are any.
 
 - A query is only words. No character in it is syntax.
-- An index holds no policy. It returns positions in the list that it was built from.
+- An index holds no policy. It names tools by position, and asks its caller which are allowed.
 """
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tantivy
@@ -72,20 +73,24 @@ class Index:
         self._searcher = index.searcher()
         self.vectors: Vectors | None = None  # Of the same tools' summaries, once they are made.
 
-    def search(self, query: str, limit: int) -> list[int]:
-        """The best matches' positions, best first."""
-        query = _joined(query)
-        scores = self._by_words(query, max(limit, _CANDIDATES))
+    def search(
+        self, query: str, limit: int, allowed: Callable[[int], bool] = lambda _: True
+    ) -> list[int]:
+        """The positions of the best allowed matches, best first."""
+        query, count = _joined(query), max(limit, _CANDIDATES)
+        matches = (match for match in self._by_words(query, count) if allowed(match[0]))
+        scores = dict(itertools.islice(matches, count))
         if self.vectors:
             best = max(scores.values(), default=1)
-            near = self.vectors.similarities(query, max(limit, _CANDIDATES), also=scores)
+            cosines, order = self.vectors.compare(query)
             scores = {
-                position: _MEANING * similarity + (1 - _MEANING) * scores.get(position, 0) / best
-                for position, similarity in near.items()
+                at: _MEANING * float(cosines[at]) + (1 - _MEANING) * scores.get(at, 0) / best
+                for at in (*scores, *itertools.islice(filter(allowed, order), count))
             }
         return sorted(scores, key=lambda position: (-scores[position], position))[:limit]
 
-    def _by_words(self, query: str, limit: int) -> dict[int, float]:
+    def _by_words(self, query: str, count: int) -> Iterator[tuple[int, float]]:
+        """Every match with its score, best first. The first `count` are cheap."""
         # Both spellings: "GitHub" is one word in a name, and "pullNumber" two.
         words = list(dict.fromkeys(_ANALYZER.analyze(f"{query} {_words_of(query)}")))
         clauses = [
@@ -98,9 +103,11 @@ class Index:
             for word in words[:_QUERY_WORDS]
             for field, weight in _WEIGHTS.items()
         ]
-        hits = self._searcher.search(tantivy.Query.boolean_query(clauses), limit, count=False).hits
-        positions: list[Any] = self._searcher.fast_field_values("position", [at for _, at in hits])
-        return {position: score for position, (score, _) in zip(positions, hits, strict=True)}
+        wanted, done = tantivy.Query.boolean_query(clauses), 0
+        while hits := self._searcher.search(wanted, count, count=False, offset=done).hits:
+            places: list[Any] = self._searcher.fast_field_values("position", [at for _, at in hits])
+            yield from zip(places, (score for score, _ in hits), strict=True)
+            done, count = done + count, count * 16
 
 
 def _words_of(identifier: str) -> str:

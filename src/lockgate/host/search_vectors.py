@@ -1,6 +1,6 @@
 """Sentence embeddings on ONNX Runtime, for the `embeddings` extra. Everything here blocks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -56,12 +56,11 @@ class Vectors:
         self._model = model
         self._matrix = np.stack(rows)
 
-    def similarities(self, query: str, limit: int, *, also: Iterable[int]) -> dict[int, float]:
-        """Cosines by position, of the `limit` nearest rows and of those in `also`."""
+    def compare(self, query: str) -> tuple[Vector, list[int]]:
+        """Each row's cosine with the query, and the rows from the nearest to the farthest."""
         # Not `@`: BLAS would wake a pool of threads for two milliseconds of work.
         cosines = np.einsum("ij,j->i", self._matrix, self._model.embed(query))
-        nearest = np.argsort(-cosines)[:limit].tolist()
-        return {position: float(cosines[position]) for position in (*nearest, *also)}
+        return cosines, np.argsort(-cosines).tolist()
 
 
 def _locate(name: str, folder: Path, file: str) -> str:

@@ -1,0 +1,1 @@
+"""Lockgate for Python programs. The package `lockgate` exports what is public here."""

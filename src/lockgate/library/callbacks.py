@@ -1,0 +1,112 @@
+"""Putting a call's questions to the program that hosts it.
+
+- Lockgate's own question goes to `consent` and nowhere else, and a server's never goes there.
+- Only `True` or "remember" is a yes.
+"""
+
+import copy
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from lockgate.host.request import CONSENT_KEY, SERVER_KEY
+from lockgate.policy import forms
+from lockgate.protocol.errors import LockgateError
+from lockgate.protocol.wire import Json
+
+T = TypeVar("T")
+
+
+class ConsentRequired(LockgateError):
+    """A call needs consent, and there is no `consent` callback to ask. It has not run."""
+
+    @classmethod
+    def of(cls, problem: str) -> "ConsentRequired":
+        remedy = "To be asked instead, pass a `consent` callback."
+        return cls("consent_required", problem, stage="admit", remedy=remedy)
+
+
+@dataclass(frozen=True)
+class Consent:
+    """A call that waits for a yes. `message` says all the rest, ready to show to a person."""
+
+    server: str
+    tool: str  # The server's own name for it.
+    arguments: Any
+    reason: str  # The flow guard's objection, if that is why it is asked.
+    message: str
+
+
+@dataclass(frozen=True)
+class Question:
+    """An elicitation or a sampling request. `params` is the protocol's, and the server's text."""
+
+    server: str
+    params: Json
+
+
+@dataclass(frozen=True)
+class Progress:
+    tool: str
+    done: float
+    total: float | None
+    message: str | None
+
+
+Decision = bool | Literal["remember"]
+OnConsent = Callable[[Consent], Decision | Awaitable[Decision]]
+OnElicit = Callable[[Question], Json | Awaitable[Json | None] | None]
+OnSample = Callable[[Question], Json | Awaitable[Json]]
+OnProgress = Callable[[Progress], object]
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    consent: OnConsent | None = None
+    elicit: OnElicit | None = None
+    sample: OnSample | None = None
+    progress: OnProgress | None = None
+
+    @property
+    def capabilities(self) -> Json:
+        capabilities: Json = {"sampling": {}} if self.sample else {}
+        if self.elicit or self.consent:
+            capabilities["elicitation"] = {"form": {}} | ({"url": {}} if self.elicit else {})
+        return capabilities
+
+    async def answer(self, result: Json) -> Json:
+        """The inputResponses to an input_required result."""
+        meta, answers = result.get("_meta") or {}, {}
+        for key, request in (result.get("inputRequests") or {}).items():
+            question = Question(meta.get(SERVER_KEY) or "", request.get("params") or {})
+            if about := meta.get(CONSENT_KEY):
+                answers[key] = await self._consent(about, question.params)
+            elif request["method"] == "sampling/createMessage" and self.sample:
+                answers[key] = await _settled(self.sample(question))
+            else:
+                answers[key] = await self._elicit(question)
+        return answers
+
+    async def _consent(self, about: Json, form: Json) -> Json:
+        server, tool, reason = about["server"], about["tool"], about["reason"]
+        if self.consent is None:
+            raise ConsentRequired.of(f"{tool} on {server} needs consent, and has not run.")
+        asked = Consent(server, tool, copy.deepcopy(about["arguments"]), reason, form["message"])
+        decision = await _settled(self.consent(asked))
+        if decision is not True and decision != "remember":
+            return {"action": "decline"}
+        offers = form["requestedSchema"]["properties"]
+        return {"action": "accept", "content": dict.fromkeys(offers, decision == "remember")}
+
+    async def _elicit(self, question: Question) -> Json:
+        content = await _settled(self.elicit(question)) if self.elicit else None
+        if not isinstance(content, dict):
+            return {"action": "decline"}
+        if question.params.get("mode") == "url":
+            return {"action": "accept"}
+        return forms.with_defaults(question.params, {"action": "accept", "content": content})
+
+
+async def _settled(value: T | Awaitable[T]) -> T:
+    return await value if inspect.isawaitable(value) else value

@@ -1,0 +1,124 @@
+"""The public Host: the core behind the command line and the gateway, inside a user's program."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from lockgate.host.core import Core
+from lockgate.library.callbacks import Callbacks, OnConsent, OnElicit, OnProgress, OnSample
+from lockgate.library.run import Run
+from lockgate.model.caller import OWNER, Caller
+from lockgate.model.entry import Label, Policy, ToolRule
+from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from lockgate.gateway.app import App
+    from lockgate.library.functions import Functions
+
+
+class Host:
+    """Made by `Host.open`. It belongs to the event loop that opened it."""
+
+    def __init__(self, core: Core, callbacks: Callbacks) -> None:
+        self._core = core
+        self._callbacks = callbacks
+        self._functions: dict[str, Functions] = {}
+        self._apps: list[App] = []
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls,
+        config: str | os.PathLike[str] | None = None,
+        *,
+        consent: OnConsent | None = None,
+        elicit: OnElicit | None = None,
+        sample: OnSample | None = None,
+        progress: OnProgress | None = None,
+        locked: bool = False,
+        watch: bool = False,
+    ) -> AsyncIterator["Host"]:
+        """Open the config, or without one the user's and the project's, as the command line does.
+
+        `locked` serves only what lockgate.lock holds. `watch` follows edits of the config and runs
+        discovery, as `lockgate serve` does. Each callback may be plain or async.
+        """
+        path = None if config is None else Path(config)
+        async with Core.open(path, locked=locked, serving=watch) as core:
+            host = cls(core, Callbacks(consent, elicit, sample, progress))
+            try:
+                yield host
+            finally:
+                for app in host._apps:
+                    await app.drain()
+                    await app.close()
+
+    def run(
+        self,
+        *,
+        agent: str | None = None,
+        user: str = OWNER,
+        scopes: Collection[str] | None = None,
+        id: str | None = None,
+        consent: OnConsent | None = None,
+        elicit: OnElicit | None = None,
+        sample: OnSample | None = None,
+        progress: OnProgress | None = None,
+    ) -> Run:
+        """A run, for `async with`. The program vouches for `user` and for what they may use.
+
+        Without `agent` it has every server, and without `scopes` every scope. The `id` of an
+        earlier run continues its trace and its flow guard. A callback replaces the host's.
+        """
+        if agent is not None and agent not in self._core.agents:
+            remedy = f"The agents are: {', '.join(self._core.agents) or 'none'}."
+            raise ConfigError("agent_unknown", f"There is no agent named {agent}", remedy=remedy)
+        id = secrets.token_hex(8) if id is None else id
+        if not all(0 < len(name) <= 255 and name.isprintable() for name in (user, id)):
+            raise ValueError("`user` and `id` must each be 1 to 255 printable characters")
+        held = None if scopes is None else frozenset(msgspec.convert(scopes, tuple[str, ...]))
+        own: Json = {"consent": consent, "elicit": elicit, "sample": sample, "progress": progress}
+        callbacks = replace(self._callbacks, **{name: it for name, it in own.items() if it})
+        return Run(self._core, Caller(user=user, agent=agent, scopes=held, run=id), callbacks)
+
+    async def add_function(
+        self,
+        function: Callable[..., Any],
+        *,
+        server: str = "app",
+        read_only: bool = False,
+        policy: Policy | None = None,
+        labels: Collection[Label] = (),
+        scopes: Collection[str] = (),
+    ) -> None:
+        """Offer a plain or async function as a tool of `server`, described by its signature and
+        docstring. It needs no approval, and like any tool needs consent unless it is read-only."""
+        from lockgate.library.functions import Functions
+
+        rule = {"policy": policy, "labels": labels, "caller_scopes": scopes}
+        if server not in self._functions:
+            self._functions[server] = Functions(self._core, server)
+        await self._functions[server].add(
+            function, msgspec.convert(rule, ToolRule), read_only=read_only
+        )
+
+    def status(self) -> list[Json]:
+        """Each server's state, as `lockgate status --json` prints it."""
+        return self._core.status()
+
+    def asgi(self, *, no_auth: bool = False) -> Callable[..., Awaitable[None]]:
+        """The gateway as an ASGI application, with MCP at /mcp under wherever it is mounted.
+
+        Callers need an API key or a token. `no_auth` gives every server to whoever can reach it.
+        """
+        from lockgate.gateway.app import App
+
+        self._apps.append(app := App(self._core, no_auth=no_auth))
+        return app

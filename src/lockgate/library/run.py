@@ -1,0 +1,160 @@
+"""One piece of an agent's work: its tools, its calls and their trace.
+
+- The tools are a snapshot, so a model's view holds still. Each call is judged as things stand
+  when it is made, so a snapshot never outlives an approval.
+- Every request takes the host's one path. Nothing is decided here.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from lockgate.audit.queries import Filter
+from lockgate.host.core import Core
+from lockgate.host.request import Request
+from lockgate.library.ask import ask
+from lockgate.library.callbacks import Callbacks, ConsentRequired, Progress
+from lockgate.library.values import Result, Tool, Tools, whole
+from lockgate.model.caller import Caller
+from lockgate.model.record import as_document
+from lockgate.protocol import wire
+from lockgate.protocol.errors import REFUSED, RpcError
+from lockgate.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from pydantic_ai.toolsets import AbstractToolset
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Made by `Host.run`. Its calls may be concurrent, and cancelling one cancels it upstream."""
+
+    id: str
+    """What the audit log and the console know this run by."""
+    tools: Tools
+    """The approved tools that this caller may use, as they were when the run began."""
+    instructions: str
+    """The servers' approved instructions, for a system prompt."""
+
+    def __init__(self, core: Core, caller: Caller, callbacks: Callbacks) -> None:
+        assert caller.run is not None
+        self.id = caller.run
+        self._core = core
+        self._caller = caller
+        self._callbacks = callbacks
+        self._ended = False
+
+    async def __aenter__(self) -> "Run":
+        core = self._core
+        await core.pool.recheck(core.catalog(self._caller).servers, self._caller.user)
+        self.tools = Tools(map(Tool, await self._list("tools/list", "tools")))
+        about = await self._request("server/discover", {})
+        self.instructions = whole(about.get("instructions", ""))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._ended = True
+
+    async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Result:
+        """Call a tool. A failure that a model can act on is a result with `is_error`.
+
+        Raises ConsentRequired if consent is needed and there is no callback for it, and RpcError
+        if the tool is unknown or held back, or the server answers with a protocol error.
+        """
+        params = {"name": name, "arguments": dict(arguments or {})}
+        result = Result(await self._request("tools/call", params))
+        if result.code == "consent_required" and self._callbacks.consent is None:
+            raise ConsentRequired.of(result.text)
+        return result
+
+    async def resources(self) -> list[Json]:
+        return await self._list("resources/list", "resources")
+
+    async def resource_templates(self) -> list[Json]:
+        return await self._list("resources/templates/list", "resourceTemplates")
+
+    async def read(self, uri: str) -> list[Json]:
+        """A resource's contents, each with a `uri` and either `text` or a base64 `blob`."""
+        result = await self._request("resources/read", {"uri": uri})
+        return self._copy(result.get("contents") or [])
+
+    async def prompts(self) -> list[Json]:
+        return await self._list("prompts/list", "prompts")
+
+    async def prompt(self, name: str, arguments: Mapping[str, str] | None = None) -> list[Json]:
+        """A prompt's messages, each with a `role` and a `content` block."""
+        params = {"name": name, "arguments": dict(arguments or {})}
+        return (await self._request("prompts/get", params)).get("messages") or []
+
+    async def trace(self) -> list[Json]:
+        """This run's audit records so far, oldest first, as `lockgate log --json` prints them."""
+        await self._core.audit.flush()
+        wanted = Filter(run=self.id, caller=self._caller.user)
+        return [as_document(record) async for record in self._core.audit.export(wanted)]
+
+    def toolset(self) -> "AbstractToolset[Any]":
+        """This run for a Pydantic AI agent's `toolsets`. Needs the `ask` extra."""
+        from lockgate.library.toolset import Toolset
+
+        return Toolset(self)
+
+    async def ask(self, question: str, *, model: str | None = None) -> str:
+        """Let a model answer with this run's tools. `model` is a Pydantic AI model name, by
+        default the config's. Needs the `ask` extra."""
+        config = self._core.config
+        model = model or config.settings.ask.model
+        return await ask(self, question, model, steps=config.limits.ask_steps)
+
+    async def _list(self, method: str, key: str) -> list[Json]:
+        items = (page := await self._request(method, {}))[key]
+        while "nextCursor" in page:
+            page = await self._request(method, {"cursor": page["nextCursor"]})
+            items += page[key]
+        return self._copy(items)
+
+    async def _request(self, method: str, params: Json) -> Json:
+        if self._ended:
+            raise RuntimeError("This run has ended")
+        # Plain JSON of our own, so that what was consented to is what is sent.
+        (params,) = self._copy([params])
+        request = Request(
+            caller=self._caller,
+            method=method,
+            params=params,
+            capabilities=self._callbacks.capabilities,
+        )
+        if self._callbacks.progress and method == "tools/call":
+            params["_meta"] = {"progressToken": 1}
+            request.notify = lambda _, report: self._progressed(params["name"], report)
+        # The host limits the rounds.
+        while (result := await self._handle(request))["resultType"] == "input_required":
+            answers = await self._callbacks.answer(result)
+            state = result["requestState"]
+            request.params = params | {"inputResponses": answers, "requestState": state}
+        return result
+
+    async def _handle(self, request: Request) -> Json:
+        try:
+            return await self._core.handle(request)
+        except RpcError as error:  # A prompt or a read has no result to carry this in.
+            unasked = self._callbacks.consent is None and error.code == REFUSED
+            if unasked and error.data["code"] == "consent_required":
+                raise ConsentRequired.of(error.message) from None
+            raise
+
+    def _progressed(self, tool: str, report: Json) -> None:
+        if not (self._callbacks.progress and "progress" in report):
+            return
+        progress = Progress(tool, report["progress"], report.get("total"), report.get("message"))
+        try:
+            if asyncio.iscoroutine(work := self._callbacks.progress(progress)):
+                self._core.spawn(work)
+        except Exception:  # This runs in the reader of a connection that others share.
+            log.exception("The progress callback failed")
+
+    def _copy(self, values: list[Json]) -> list[Json]:
+        """So that no object is shared between the user and the host's pins or caches."""
+        copied: list[Json] = wire.loads(wire.dumps(values), self._core.config.limits.json_depth + 1)
+        return copied
