@@ -11,10 +11,11 @@ import pytest
 from lockgate.check.rules import RULES
 from lockgate.trust import keys
 from tests.check.patient import CARD, RESOURCE, TOKEN, admitted, tool
-from tests.support import needs
+from tests.support import needs, processes
 from tests.support.fakes import Fake
 from tests.support.provider import Browser, provider
 
+EXAMPLE = str(needs.ROOT / "examples" / "orders")
 HEADER = ("--header", f"Authorization: Bearer {TOKEN}")
 HOSTILE = "x\x1b[2J\n[click](https://other.example) {0}"
 
@@ -160,7 +161,9 @@ def test_wrong_usage(project, words):
 
 
 def test_a_command_that_does_not_exist_is_a_finding(project):
-    ran = project.cli("check", "--json", "--", "no-such-program")
+    secrets = ["--token", "hunter2-a", "--api-key=hunter2-b"]
+    ran = project.cli("check", "--json", "--", "no-such-program", *secrets)
+    assert "hunter2" not in ran.out
     assert (ran.status, by_rule(ran)) == (1, {"connect-failed": [""]})
 
 
@@ -168,14 +171,27 @@ def test_a_command_that_does_not_exist_is_a_finding(project):
     ("module", "calls"),
     [
         ("support", ["search_orders", 'get_order={"order_id": "SO-999999"}']),
-        ("cancel", []),
+        ("cancel", ['cancel_order={"order_id": "SO-000001", "reason": "A mistake"}']),
     ],
 )
 def test_the_example_has_no_finding(project, module, calls):
-    path = f"PYTHONPATH={needs.ROOT / 'examples' / 'orders'}"
+    path = f"PYTHONPATH={EXAMPLE}"
     options = ["--json", "--env", path, *(f"--call={call}" for call in calls)]
     ran = project.cli("check", *options, "--", sys.executable, "-m", f"orders.{module}")
     assert ran.ok().json["findings"] == []
+
+
+def test_the_example_has_no_finding_over_http(project):
+    port = processes.free_port()
+    url = f"http://127.0.0.1:{port}/mcp"
+    with provider(scopes=["orders:read"]) as real:
+        env = project.env | {"PYTHONPATH": EXAMPLE, "ORDERS_URL": url, "ORDERS_ISSUER": real.issuer}
+        command = [sys.executable, "-m", "orders.support", "--port", port]
+        header = f"Authorization: Bearer {real.token('an', url, scopes=['orders:read'])}"
+        with processes.listening(command, port, env=env, cwd=project.folder):
+            ran = project.cli("check", url, "--header", header, "--call=search_orders", "--json")
+    assert ran.ok().json["findings"] == []
+    assert ran.json["facts"]["authorization"] == f"OAuth, by {real.issuer}"
 
 
 # What follows was compared with each server's own listing.

@@ -36,7 +36,7 @@ from lockgate.protocol.errors import RpcError
 from lockgate.protocol.wire import Json
 from lockgate.store import SECRETS, Store
 
-# A provider's users get names of their own, so that none can be "local" or an API key's user.
+# A provider's users get names of their own, so that none can pose as "local" or a key's user.
 USER_PREFIX = "sso:"
 CLIENT_PREFIX = "sso-client:"
 

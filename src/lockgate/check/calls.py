@@ -40,7 +40,7 @@ async def check_call(
         faults.append(("call-failed", error.message))
     else:
         kind = "an isError result" if result.get("isError") else "a result"
-        outcome = f"{kind} of {size(shaping.text_of(result)):,} bytes"
+        outcome = f"{kind} with {size(shaping.text_of(result)):,} bytes of text"
         faults += results.judge_result(tool, result, masker, hosted=report.profile == "hosted")
     for rule, message in faults:
         report.add(rule, message, f"tool:{tool['name']}")

@@ -39,7 +39,8 @@ _INITIALIZE = {
 _MISMATCHES = {
     "names another method in Mcp-Method": {"Mcp-Method": "tools/list"},
     "lacks Mcp-Method": {"Mcp-Method": ""},
-    "names another version in MCP-Protocol-Version": {"MCP-Protocol-Version": versions.LEGACY[0]},
+    # Not a legacy version, for which a server of both eras may go by that era's rules.
+    "names another version in MCP-Protocol-Version": {"MCP-Protocol-Version": "2099-01-01"},
 }
 
 

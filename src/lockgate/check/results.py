@@ -7,6 +7,7 @@ from typing import Any
 from lockgate.check.words import size, tokens, words
 from lockgate.policy import schemas, shaping
 from lockgate.policy.masking import Masker
+from lockgate.protocol import wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.wire import Json
 
@@ -45,10 +46,12 @@ def judge_result(tool: Json, result: Json, masker: Masker, *, hosted: bool) -> F
         yield "call-failed", "The result has no `content` list"
         return
     text = shaping.text_of(result)
-    measure = f"The result is {size(text):,} bytes, about {tokens(text):,} tokens"
-    if size(text) > CUT_BYTES or tokens(text) > CUT_TOKENS:
+    # Some hosts show the model the text, and others the structured content.
+    shown = max(text, wire.text(result.get("structuredContent")), key=size)
+    measure = f"The result is {size(shown):,} bytes, about {tokens(shown):,} tokens"
+    if size(shown) > CUT_BYTES or tokens(shown) > CUT_TOKENS:
         yield "result-cut", measure
-    elif tokens(text) > WARN_TOKENS:
+    elif tokens(shown) > WARN_TOKENS:
         yield "result-large", measure
     if not result.get("isError"):
         yield from _output(tool, result)

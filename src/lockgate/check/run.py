@@ -168,10 +168,12 @@ class Check:
         return tools, live
 
     async def _call(self, connection: Connection, tools: list[Json]) -> None:
+        if not tools and self._report.counts["error"]:
+            return  # The report says why there is nothing to call.
         by_name = {str(tool.get("name")): tool for tool in tools}
         if unknown := [name for name, _ in self.calls if name not in by_name]:
             remedy = f"It lists: {', '.join(list(by_name)[:50]) or 'nothing'}."
-            raise ConfigError("tool_unknown", f"The server has no {unknown[0]!r}", remedy=remedy)
+            raise ConfigError("unknown_name", f"The server has no {unknown[0]!r}", remedy=remedy)
         for name, arguments in self.calls:
             outcome = await check_call(
                 connection, by_name[name], arguments, self._limits, self._masker, self._report

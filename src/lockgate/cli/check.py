@@ -6,12 +6,13 @@ import functools
 import uuid
 from collections.abc import AsyncIterator
 from enum import StrEnum
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
+from msgspec.structs import replace
 
 from lockgate.auth.credentials import Credentials
 from lockgate.check import published
@@ -165,7 +166,18 @@ def target_of(
     )
     # A source of its own, so that it shares no token with a declared server or another check.
     declared = Declared("the checked server", entry, uuid.uuid4().hex, "user", str(Path.cwd()))
-    return variables.resolve(declared, {})
+    target = variables.resolve(declared, {})
+    return replace(target, secrets=target.secrets | _secret_arguments(words[1:]))
+
+
+def _secret_arguments(words: list[str]) -> set[str]:
+    """The values of flags such as --token, since a report quotes the command and gets shared."""
+    pairs = [*pairwise(words), *(word.partition("=")[::2] for word in words)]
+    return {
+        value
+        for flag, value in pairs
+        if flag.startswith("-") and "=" not in flag and variables.looks_secret(flag) and value
+    }
 
 
 def _url(text: str) -> str:
