@@ -59,13 +59,14 @@ async def test_huge_results(fake, connect):
 async def test_a_method_outside_the_capabilities_is_not_sent(fake, connect):
     fake.update(capabilities={"tools": {}})
     connection = await connect(fake.server)
-    before = fake.received()
     for method in ("prompts/get", "resources/read", "completion/complete", "tasks/get"):
         with pytest.raises(RpcError) as refusal:
             await connection.request(method, {})
         assert refusal.value.code == -32601
     assert (await connection.list_all("prompts/list")).items == []
-    assert fake.received() == before
+    await call(connection, "echo")  # By its answer, all that was sent before has been recorded.
+    families = {message["method"].partition("/")[0] for message in fake.received()}
+    assert families <= {"server", "initialize", "notifications", "tools"}
 
 
 async def test_listing_joins_pages_and_their_hints(fake, connect):

@@ -92,14 +92,16 @@ async def test_an_unusable_answer_fails_its_call_at_once(connect, result, cause)
 
 async def test_odd_messages_harm_nothing(connect):
     body = """
-for method in ("progress", "message", "cancelled", "subscriptions/acknowledged"):
-    odd = dict(progressToken=[], level={}, requestId={}, _meta=7)
+for method in ("progress", "message", "cancelled", "subscriptions/acknowledged", "resources/updated"):
+    odd = dict(progressToken=[], level={}, requestId={}, uri=[], _meta=7)
     out(dict(jsonrpc="2.0", method="notifications/" + method, params=odd))
 for id in (None, [], str(message["id"]), float(message["id"]), 999):
     out(dict(jsonrpc="2.0", id=id, result=dict(wrong=True)))
 out([dict(jsonrpc="2.0", id=message["id"], result=dict(batched=True))])
 """
-    assert (await call(await connect(script(body)), "any"))["batched"]
+    heard = Heard()
+    assert (await call(await connect(script(body), listener=heard), "any"))["batched"]
+    assert heard == []
 
 
 async def test_stderr_fills(start, connect, monkeypatch):

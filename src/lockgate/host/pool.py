@@ -141,7 +141,9 @@ class Pool:
             return server.target if server.target and server.launch == launch else first
 
         same = server.pin is not None and server.pin.launch == launch
-        known = server.handshake if same else None
+        # A start that timed out may have been a download, so the next gets a first start's time.
+        slow = (health := server.health.get(owner)) and health.failure.code == "timeout"
+        known = server.handshake if same and not slow else None
         return await Connection.open(
             first,
             net=core.net,

@@ -184,7 +184,9 @@ class Channel:
         if idle_deadline < call.deadline:
             what = f"reported no progress on {call.method} for {call.idle_seconds:g} s"
         else:
-            what = f"did not answer {call.method} within {call.seconds:.3g} s"
+            what = (
+                f"did not answer {call.method} within {round(call.seconds, 1) or call.seconds:g} s"
+            )
         message = f"The server {what}{self.link.last_words()}"
         self.abandon(call, self.error("timeout", message))
 

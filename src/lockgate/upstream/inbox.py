@@ -105,7 +105,8 @@ class Inbox:
                 self._notify(call, method, params)
         elif method in _CHANGES and self._channel.on_change:
             _take_subscription(params)
-            self._channel.on_change(method, params)
+            if method.endswith("/list_changed") or type(params.get("uri")) is str:
+                self._channel.on_change(method, params)
 
     def _notify(self, call: Call, method: str, params: Json) -> None:
         if call.exchange.notify and call.parked_at is None and call.outcome is None:
