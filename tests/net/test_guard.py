@@ -44,6 +44,11 @@ def test_what_each_profile_allows(rules, standing, allowed):
             assert (guard.refusal(address, rules, standing) is None) == (zone in allowed), address
 
 
+def test_a_misspelt_network_is_a_config_error(project):
+    ran = project.write(rules={"private_networks": ["10.0.0/8"]}).cli("status")
+    assert ran.status == 2 and "10.0.0/8" in ran.err
+
+
 def test_a_listed_network_admits_only_itself():
     rules = Rules(private_addresses=False, private_networks=("10.1.0.0/16",))
     assert guard.refusal(ip_address("10.1.2.3"), rules, "public") is None

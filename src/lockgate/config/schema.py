@@ -1,5 +1,6 @@
 """The tables of lockgate.toml, and what each profile sets."""
 
+from ipaddress import ip_network
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -115,6 +116,10 @@ class Overrides(Section, frozen=True, kw_only=True):
     new_tools: Literal["hold", "enable"] | None = None
     results: Results | None = None
     errors: Literal["relayed", "code"] | None = None
+
+    def __post_init__(self) -> None:
+        for network in self.private_networks or ():
+            ip_network(network, strict=False)  # Its ValueError names the one that is wrong.
 
 
 class Rules(Struct, frozen=True, kw_only=True):
