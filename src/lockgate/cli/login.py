@@ -84,7 +84,9 @@ async def sign_in(logins: Logins, target: Target, *, browser: bool = True) -> No
     before = await logins.signed_in_at(target, owner)
     slot = slot_of(logins.store, target, owner)
     try:
-        async with asyncio.timeout(seconds), logins.store.lock(f"login {slot}"):
+        async with asyncio.timeout(seconds), contextlib.AsyncExitStack() as stack:
+            with output.progress("Waiting for any other sign-in to this server to end"):
+                await stack.enter_async_context(logins.store.lock(f"login {slot}"))
             if await logins.signed_in_at(target, owner) not in (None, before):
                 return
             try:

@@ -255,6 +255,22 @@ async def test_step_up_stops_when_the_provider_withholds_the_scope(desk, server)
     await failure(desk.call(target, "read"), "scope_not_granted")
 
 
+async def test_a_scope_that_the_provider_rejects_is_not_asked_for_again(desk, server):
+    await desk.login(target := target_of(server.url))
+    await failure(desk.call(target, "write"), "needs_login")
+    url = (await desk.callback(target)).replace("?code=", "?error=invalid_scope&x=")
+    await failure(desk.logins.finish(target, url, browser="b"), "scope_not_granted")
+    await desk.login(target)
+    assert [it.get("scope") for it in server.authorizations()] == [None, "files:write", None]
+
+
+async def test_no_code_travels_over_plain_http(desk, server):
+    options = {"user": "an", "browser": "b", "redirect_uri": "http://gate.test/{issuer_hash}/back"}
+    await failure(desk.logins.begin(target_of(server.url), "", **options), "plain_http_refused")
+    server.metadata["authorization_endpoint"] = "http://provider.test/authorize"
+    await failure(desk.begin(target_of(server.url)), "address_refused")
+
+
 async def test_a_plain_403_is_no_reason_to_sign_in(desk, server):
     async def forbid(_):
         return refusal("no", 403)

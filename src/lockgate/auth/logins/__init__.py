@@ -170,6 +170,8 @@ class Logins:
         try:
             first = await adapter.finish(callback_url, browser)
         except LockgateError as error:
+            if error.code == "scope_not_granted":  # It must not spoil every later sign-in too.
+                await self.store.delete(WANTED, attempt.slot)
             await self._record(target.declared, owner, attempt.user, "failed", error.code)
             raise
         if first:

@@ -9,6 +9,7 @@ from lockgate.auth.credentials import rejected
 from lockgate.auth.logins import errors
 from lockgate.auth.logins.keeper import Keeper
 from lockgate.auth.logins.records import WANTED, Tokens, Wanted, slot_of
+from lockgate.config.limits import DAY
 from lockgate.config.variables import looks_secret
 from lockgate.model.server import Target
 from lockgate.protocol.errors import ServerError
@@ -135,7 +136,7 @@ class Bearer:
             return Wanted(challenge, tuple(union)[-_MAX_SCOPES:])
 
         def save(tx: Tx) -> None:
-            tx.put(WANTED, slot, merged(tx.get(WANTED, slot)))
+            tx.put(WANTED, slot, merged(tx.get(WANTED, slot)), expires=time.time() + DAY)
 
         if (old := await self._store.get(WANTED, slot)) != merged(old):
             await self._store.write(save)

@@ -15,6 +15,8 @@ REMEDIES = {
     "login_unavailable": "Try again later. Any stored tokens are kept.",
     "login_discovery_failed": "Check the URL. If the server names no provider, set `oauth.issuer`.",
     "login_port_busy": "Free the port, or register another and set `oauth.redirect_port`.",
+    "address_refused": "If that is the provider you mean, set `oauth.issuer`.",
+    "plain_http_refused": "Use https:// (in `public_url` too), or set `allow_http = true`.",
     "issuer_required": "If the client was registered there, set `oauth.issuer` to it.",
     "issuer_mismatch": "Set `oauth.issuer` to the provider's own spelling, if you trust it.",
     "resource_mismatch": "Check the URL, or set `oauth.resource`.",

@@ -36,12 +36,14 @@ _CODES = {
     "issuer_mismatch": "issuer_mismatch",
     "metadata_not_found": "login_discovery_failed",
     "new_token_rejected": "token_rejected",
+    "insecure_server_url": "plain_http_refused",
     "pkce_not_advertised": "pkce_unsupported",
     "registration_refused": "registration_unsupported",
     "resource_mismatch": "resource_mismatch",
     "scope_excluded": "scope_not_granted",
     "scope_not_granted": "scope_not_granted",
     "unknown_state": "login_expired",
+    "unsafe_url": "address_refused",
     "wrong_session": "login_expired",
 }
 # The SDK goes on to say what to pass to the SDK.
@@ -157,8 +159,6 @@ class Adapter:
             return errors.token_rejected(target)
         if isinstance(error, AuthorizationRequiredError):
             return errors.needs_login(target, f"The sign-in has ended. {problem}")
-        if error.reason == "unsafe_url":
-            return ServerError("address_refused", problem, stage="login").never_ran()
         code = _CODES.get(error.reason, "login_failed")
         if error.error_code == "invalid_scope":
             code = "scope_not_granted"
