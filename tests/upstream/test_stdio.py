@@ -92,7 +92,8 @@ async def test_an_unusable_answer_fails_its_call_at_once(connect, result, cause)
 
 async def test_odd_messages_harm_nothing(connect):
     body = """
-for method in ("progress", "message", "cancelled", "subscriptions/acknowledged", "resources/updated"):
+kinds = "progress", "message", "cancelled", "subscriptions/acknowledged", "resources/updated"
+for method in kinds:
     odd = dict(progressToken=[], level={}, requestId={}, uri=[], _meta=7)
     out(dict(jsonrpc="2.0", method="notifications/" + method, params=odd))
 for id in (None, [], str(message["id"]), float(message["id"]), 999):
