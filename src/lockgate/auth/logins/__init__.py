@@ -27,6 +27,7 @@ from lockgate.config.limits import Limits
 from lockgate.model.record import Record
 from lockgate.model.server import Declared, Target
 from lockgate.net import Net
+from lockgate.policy.scopes import needed
 from lockgate.protocol.errors import ConfigError, LockgateError
 from lockgate.store import Store, Tx
 
@@ -55,18 +56,13 @@ def owner_of(target: Target, user: str) -> str:
     return user if target.entry.per_user else ""
 
 
-def _configured_scopes(target: Target) -> tuple[str, ...]:
-    rules = [rule for rule in target.entry.tools.values() if rule.enabled and rule.policy != "deny"]
-    return tuple(scope for rule in rules for scope in rule.server_scopes)
-
-
 class Logins:
     def __init__(self, store: Store, net: Net, audit: Audit, limits: Limits) -> None:
         self.store = store
         self.limits = limits
         # The host replaces these three.
         self.on_secrets: Callable[[], None] = lambda: None
-        self.scopes_of: Callable[[Target], tuple[str, ...]] = _configured_scopes
+        self.scopes_of: Callable[[Target], tuple[str, ...]] = lambda it: needed(it.entry, None)
         self.pins_of: Callable[[Target], tuple[str, ...]] = lambda _: ()
         self._net = net
         self._audit = audit
