@@ -28,7 +28,7 @@ async def test_an_edit_applies_without_a_restart_or_a_dropped_call(project, fake
             return sorted(await client.names()) == ["new_block", "new_echo"]
 
         await eventually(replaced)
-        await eventually(lambda: client.of("notifications/tools/list_changed"))
+        await eventually(lambda: client.of("tools/list_changed"))
         assert await client.text("new_echo", {"text": "hello"}) == "hello"
         fake.release()
         assert await call == "released"

@@ -3,6 +3,7 @@
 import json
 import os
 import tomllib
+import webbrowser
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ import tomlkit
 from lockgate.discovery import configs, editors
 from tests.support.clients import StdioClient
 from tests.support.fakes import Fake, tool
+from tests.support.protected import Protected
+from tests.support.provider import Browser
 
 
 @pytest.fixture
@@ -158,3 +161,12 @@ def test_on_a_terminal_each_server_is_the_users_choice(project, fake, save):
     assert list(document(path)["servers"]) == ["b", "lockgate"]
     assert settings(project)["servers"]["a"]["env"] == {"PIN": "${secret:a.pin}"}
     assert settings(project)["agents"] == {"vscode": {"servers": ["a"], "consent": "editor"}}
+
+
+async def test_a_server_that_wants_a_sign_in_gets_one_on_the_way(project, home, save, monkeypatch):
+    monkeypatch.setenv("BROWSER", "stands in")
+    monkeypatch.setattr(webbrowser, "open", lambda url: Browser().open(url))
+    async with Protected() as server:
+        save(home / ".cursor/mcp.json", {"mcpServers": {"crm": {"url": server.url}}})
+        assert "Moved crm" in (await project.acli("install", "cursor", "--yes")).ok().out
+        assert "an@server" in (await project.acli("call", "crm_whoami")).ok().out

@@ -119,7 +119,7 @@ async def add(
 async def remove(
     name: Annotated[str, typer.Argument(show_default=False)], dry_run: DryRun = False
 ) -> None:
-    """Remove a server, with its approval, sign-ins and the secrets that `add` or `install` kept for it.
+    """Remove a server, with its approval, its sign-ins and the secrets that were kept for it.
 
     Examples:
       lockgate remove crm

@@ -5,12 +5,10 @@ Invariants:
 - What is found is only declared. It is `pending` like any other server, and nothing contacts it.
 - Each source is asked by itself, so a slow one delays no other.
 - A source that fails keeps the servers that it had; one that answers without a server loses it.
-- A server keeps its name for as long as its source lists it.
 """
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import time
 from collections.abc import Collection
@@ -18,24 +16,24 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lockgate.config.schema import Registry
-from lockgate.discovery import pastes
 from lockgate.discovery.claims import contradiction
 from lockgate.discovery.finder import Finder, preferred
-from lockgate.discovery.found import Found, canonical, identity
+from lockgate.discovery.found import Found, canonical
+from lockgate.discovery.manifests import Site
 from lockgate.host.breaker import Breaker
-from lockgate.host.records import ENTRIES, FOUND
+from lockgate.host.findings import Extent, Listed, Report, record
 from lockgate.host.server import Server
 from lockgate.model.candidate import Candidate
-from lockgate.model.entry import Entry
-from lockgate.model.server import Declared, Failure, Handshake, Scope
+from lockgate.model.server import Failure, Handshake, Scope
 from lockgate.protocol.errors import LockgateError, StoreUnavailable
 from lockgate.protocol.text import one_line
-from lockgate.store import Tx
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
 
 log = logging.getLogger(__name__)
+
+_GATHER_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -58,6 +56,8 @@ class Sources:
         self._sources: dict[str, Source] = {}
         self._followed: object = None  # The config that they were taken from.
         self._wake = asyncio.Event()
+        self._reports: list[Report] = []
+        self._writing = asyncio.Lock()
 
     @property
     def failures(self) -> dict[str, Failure]:
@@ -76,7 +76,8 @@ class Sources:
                     source.work = self._core.spawn(self._look_in_turn(source))
             waits = [one.due - now for one in self._sources.values() if not one.work]
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), min(waits, default=None))
+                async with asyncio.timeout(min(waits, default=None)):
+                    await self._wake.wait()
 
     def configure(self) -> None:
         """The config has changed, perhaps to mend a source that was failing."""
@@ -120,11 +121,8 @@ class Sources:
                 self._sources[place] = source
             elif source.work:
                 source.work.cancel()
-        prefix = f"{self._core.config.main_file}\n"
         try:
-            for key, one in (await self._core.store.items(FOUND, prefix)).items():
-                if _place_of(one) not in self._sources:
-                    await self._core.store.delete(FOUND, key)
+            await self._record()
         except StoreUnavailable:
             self._followed = None
 
@@ -145,14 +143,14 @@ class Sources:
         finder = Finder(core.config, core.manifests, core.servers.secrets)
 
         async def early(found: Found) -> None:
-            await self._declare(source, found, only_add=True)
+            await self._report(source, found, early=True)
 
         try:
             if source.registry:
                 found = await finder.watched(source.registry)
             else:
                 found = await finder.domain(source.place, early)
-            await self._declare(source, found)
+            await self._report(source, found)
         except StoreUnavailable as error:
             found = Found(errors=[error])
         now, source.found = time.monotonic(), found
@@ -165,65 +163,35 @@ class Sources:
             source.breaker = None
             source.due = now + max(found.fresh_for, limits.recheck_min_seconds)
 
-    async def _usable(self, found: Found) -> dict[str, tuple[Entry, bool]]:
-        """By listed name: each entry that needs no input, and whether its source vouches for it."""
+    async def _report(self, source: Source, found: Found, *, early: bool = False) -> None:
         ways: dict[str, list[Candidate]] = {}
         for one in found.candidates:
             ways.setdefault(one.name, []).append(one)
+        listed = await asyncio.gather(
+            *(self._listed(preferred(w), found.site) for w in ways.values())
+        )
+        extent: Extent = "early" if early else "partial" if found.errors else "whole"
+        self._reports.append(Report(source.place, source.scope, [*filter(None, listed)], extent))
+        # Sources that answer together share a write, since each makes every roster load again.
+        async with self._writing:
+            if self._reports:
+                await asyncio.sleep(_GATHER_SECONDS)
+                await self._record()
 
-        async def usable(one: Candidate) -> tuple[Entry, bool] | None:
-            try:
-                entry = one.entry()
-                if one.missing:
-                    log.info("%s asks for values: use `lockgate add`", one_line(one.name))
-                    return None
-                inside = entry.url and found.site and await manifests.vouches(found.site, entry.url)
-            except LockgateError as error:
-                log.info("Passed over %s", one_line(str(error)))
+    async def _listed(self, one: Candidate, site: Site | None) -> Listed | None:
+        try:
+            entry = one.entry()
+            if one.missing:
+                log.info("%s asks for values: use `lockgate add`", one_line(one.name))
                 return None
-            return entry, bool(inside)
+            inside = entry.url and site and await self._core.manifests.vouches(site, entry.url)
+        except LockgateError as error:
+            log.info("Passed over %s: %s", one_line(one.name), one_line(str(error)))
+            return None
+        return Listed(one.name, entry, bool(inside))
 
-        manifests = self._core.manifests
-        entries = await asyncio.gather(*(usable(preferred(each)) for each in ways.values()))
-        return {name: entry for name, entry in zip(ways, entries, strict=True) if entry}
-
-    async def _declare(self, source: Source, found: Found, *, only_add: bool = False) -> None:
-        config = self._core.config
-        prefix, folder = f"{config.main_file}\n", str(config.main_file.parent)
-        listed = await self._usable(found)
-        written = {name: one.entry for name, one in config.servers.items()}
-
-        def declare(tx: Tx) -> None:
-            by_hand = tx.items(ENTRIES) | written
-            known = {one.source: one for one in tx.items(FOUND, prefix).values()}
-            holders = {identity(one.entry): key for key, one in known.items()}
-            holders |= {identity(entry): "" for entry in by_hand.values()}
-            taken = {*by_hand, *(one.name for one in known.values())}
-            ours = {key for key, one in known.items() if _place_of(one) == source.place}
-            gone = set(ours)
-            for listed_as, (entry, inside) in listed.items():
-                key = holders.get(identity(entry), f"{source.place} {listed_as}")
-                if not key or (key in known and (only_add or key not in ours)):
-                    continue
-                gone.discard(key)
-                name = known[key].name if key in known else _free(listed_as, taken)
-                taken.add(name)
-                declared = Declared(name, entry, key, source.scope, folder, inside)
-                if declared != known.get(key):
-                    tx.put(FOUND, prefix + name, declared)
-            for key in () if only_add or found.errors else gone:
-                tx.delete(FOUND, prefix + known[key].name)
-
-        if source is self._sources.get(source.place):
-            await self._core.store.write(declare)
-
-
-def _place_of(declared: Declared) -> str:
-    """A found server's `source` is its domain or registry, a space, and its listed name."""
-    return declared.source.partition(" ")[0]
-
-
-def _free(listed: str, taken: Collection[str]) -> str:
-    short = pastes.short_name(listed)
-    names = itertools.chain([short], (f"{short}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if name not in taken)
+    async def _record(self) -> None:
+        """A write that fails loses its reports until their sources are asked again."""
+        config, places = self._core.config, list(self._sources)
+        reports, self._reports = self._reports, []
+        await self._core.store.write(lambda tx: record(tx, config, places, reports))
