@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import time
 
 import pytest
@@ -121,3 +122,25 @@ async def test_the_work_of_a_commit_does_not_grow_with_the_log(place):
     await log.commit(record(call="1", outcome="sent", run="1"))
     await log.commit(record(call="1", run="1"))
     assert len(steps) * 100 < 5000
+
+
+@only_sqlite
+async def test_padding_neither_fills_the_log_nor_hides_the_other_arguments(place):
+    log, padding = await place.log(), "é" * 1_000_000
+    await log.commit(record(arguments={"body": padding, "to": "an@example.com"}))
+    await log.commit(record(padding, arguments=dict.fromkeys(map(str, range(50_000)))))
+    padded, many = [each async for each in log.export()]
+    assert padded.arguments["to"] == "an@example.com"
+    digest = hashlib.sha256(padding.encode()).hexdigest()
+    assert padded.arguments["body"] == f"{'é' * 2048} [cut from 2000000 bytes, SHA-256 {digest}]"
+    assert len(many.arguments) < 70_000 and len(many.tool) < 70_000
+    assert (await log.verify()).faults == []
+
+
+@only_sqlite
+async def test_a_malformed_record_fails_only_its_own_caller(place):
+    log = await place.log()
+    with pytest.raises((TypeError, AttributeError)):
+        log.add(record(server=5))
+    await log.commit(record("next"))
+    assert await tools(log) == ["next"]

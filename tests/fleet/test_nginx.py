@@ -11,6 +11,7 @@ import aiohttp
 import pytest
 
 from lockgate.protocol.errors import RpcError
+from lockgate.store.database import RECONNECT_SECONDS
 from tests.fleet import nginx
 from tests.gateway.peer import Peer, text
 from tests.support.clients import ERAS, HttpClient
@@ -35,15 +36,17 @@ class Ledger(Peer):
         return text(json.dumps({"id": id}))
 
 
+class Undelivered(OSError):
+    pass
+
+
 class Client(HttpClient):
     """Gives a call up when its answer to a question cannot be delivered."""
 
     async def send(self, message):
-        try:
-            async with self.post(message) as response:
-                assert response.status == 202, await response.text()
-        except AssertionError as error:
-            self.undelivered.set_exception(error)
+        async with self.post(message) as response:
+            if response.status != 202:
+                self.undelivered.set_exception(Undelivered(await response.text()))
 
     async def checked(self, tool, id):
         self.headers["X-Call"] = id
@@ -171,8 +174,8 @@ async def test_a_killed_replica_and_a_database_restart(fleet, cluster, stack):
     finally:
         await asyncio.to_thread(cluster.start)
     await fleet.serves()
-    await asyncio.sleep(0.5)  # A connection that failed is not tried again for a quarter second.
-    recovered = time.monotonic()
+    recovered = time.monotonic() + RECONNECT_SECONDS
+    await eventually(lambda: time.monotonic() > recovered)
     await fleet.serves()
     await fleet.stop()
     for replica in survivors:
@@ -200,9 +203,8 @@ async def test_a_killed_replica_and_a_database_restart(fleet, cluster, stack):
         told = f"{call.error} {getattr(call.error, 'data', '')}"
         assert "store_unavailable" in told and "write" in call.tool, (call, held)
         assert call.ended > outage and call.started < recovered, call
-        assert call.id not in writes or (
-            call.era == "legacy" and isinstance(call.error, AssertionError)
-        )
+        # A consent that was relayed as the database went down can arrive and yet be reported lost.
+        assert call.id not in writes or isinstance(call.error, Undelivered)
         refused += 1
     assert refused
 

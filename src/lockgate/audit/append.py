@@ -9,9 +9,11 @@ from lockgate.audit.rows import Columns
 from lockgate.model.record import Record
 from lockgate.protocol import wire
 from lockgate.store import Tx
-from lockgate.store.database import Connection
+from lockgate.store.database import Connection, Row
 
-Entry = tuple[Record, bytes]  # With its body, encoded when it was handed in.
+# With its body and its derived columns. They are made when it is handed in, so that a malformed
+# record fails its own caller and not a whole batch.
+Entry = tuple[Record, bytes, Row]
 
 MINUTE, HOUR = 60, 3600
 
@@ -57,11 +59,10 @@ class Appender:
         if not entries:
             return
         bounds = read_bounds(tx)
-        name, sign, columns = writer.encode(), self._signer.mac, self._columns.of
+        name, sign = writer.encode(), self._signer.mac
         table, tally = [], _Tally()
-        for number, (record, body) in enumerate(entries, bounds.last + 1):
+        for number, (record, body, derived) in enumerate(entries, bounds.last + 1):
             mac = sign(mac, name, number, body)
-            derived = columns(record)
             table.append((number, writer, 1, *derived, mac, body.decode()))
             tally.count(number, record, derived[1])
         bounds.last += len(entries)
@@ -81,7 +82,7 @@ class Appender:
         )
         if not waiting:
             return
-        calls = {record.call for record, _ in entries if record.outcome != rows.INTENT}
+        calls = {record.call for record, _, _ in entries if record.outcome != rows.INTENT}
         codes = {self._columns.hash(call) for call in calls if call}
         if settled := [str(number) for intent, number in waiting if intent in codes]:
             sql.execute(f"UPDATE audit SET shown = 0 WHERE id IN ({','.join(settled)})")

@@ -178,7 +178,9 @@ def prune(tx: Tx, signer: Signer, before: float) -> int:
     """Remove some of the records from before a time, and say how many."""
     walk = Walk(tx, signer)
     bounds = walk.bounds
-    start, anchors, passed = bounds.pruned, {}, {}
+    start = bounds.pruned
+    anchors: dict[str, bytes] = {}
+    passed: dict[str, bytes] = {}  # Damaged records go only with a genuine one after them.
     for row in walk.fetch(tx):
         passed[row[1]] = row[2]
         if walk.advance(row):

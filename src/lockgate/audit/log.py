@@ -87,15 +87,14 @@ class AuditLog:
                 "Too many audit records are waiting for the database.",
                 remedy="Check the database, then try again.",
             )
-        body = rows.encode(record)
-        self._backlog.append((record, body))
-        self._backlog_bytes += len(body)
+        self._backlog.append(entry := self._entry(record))
+        self._backlog_bytes += len(entry[1])
         if self._timer is None:
             self._timer = self._loop.call_later(BATCH_SECONDS, self._due.set)
 
     async def commit(self, record: Record, also: Callable[[Tx], object] | None = None) -> None:
         """Write a record now, in one transaction with `also`. If that raises, neither happens."""
-        await self._join((record, rows.encode(record)), also)
+        await self._join(self._entry(record), also)
 
     async def flush(self) -> None:
         """Return once everything that was added is on disk."""
@@ -114,6 +113,13 @@ class AuditLog:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks)
+
+    def _entry(self, record: Record) -> Entry:
+        body = rows.encode(record)
+        if len(body) > self._limits.audit_arguments_bytes:
+            record = rows.abridged(record, self._limits.audit_arguments_bytes)
+            body = rows.encode(record)
+        return record, body, self._columns.of(record)
 
     async def _join(self, entry: Entry | None, also: Callable[[Tx], object] | None) -> None:
         if self._tasks[0].done():
@@ -161,7 +167,7 @@ class AuditLog:
         else:
             del self._backlog[: len(batch)]
             self._written += len(batch)
-            self._backlog_bytes -= sum(len(body) for _, body in batch)
+            self._backlog_bytes -= sum(len(body) for _, body, _ in batch)
             if len(batch) == BATCH_RECORDS:
                 self._due.set()
         for commit, outcome in zip(commits, errors, strict=True):

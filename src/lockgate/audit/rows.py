@@ -9,10 +9,12 @@ almost no row that does not match.
 import functools
 import hashlib
 import math
+from typing import Any
 
 import msgspec
 
 from lockgate.model.record import Record
+from lockgate.protocol import wire
 from lockgate.store import records
 from lockgate.store.database import Row
 
@@ -42,6 +44,24 @@ def encode(record: Record) -> bytes:
 
 def decode(body: str) -> Record:
     return records.decode(body, Record)
+
+
+def abridged(record: Record, limit: int) -> Record:
+    """The record with oversized arguments cut: first the long ones, so the short stay readable."""
+    arguments = record.arguments
+    if isinstance(arguments, dict) and len(wire.dumps(arguments)) > limit:
+        arguments = {name: _cut(value, limit // 16) for name, value in arguments.items()}
+    return msgspec.structs.replace(
+        record, arguments=_cut(arguments, limit), tool=_cut(record.tool, limit)
+    )
+
+
+def _cut(value: Any, limit: int) -> Any:
+    data = value.encode(errors="backslashreplace") if type(value) is str else wire.dumps(value)
+    if len(data) <= limit:
+        return value
+    start, digest = data[:limit].decode(errors="ignore"), hashlib.sha256(data).hexdigest()
+    return f"{start} [cut from {len(data)} bytes, SHA-256 {digest}]"
 
 
 def speed_class(ms: float | None) -> int:

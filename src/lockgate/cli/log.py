@@ -17,7 +17,7 @@ from lockgate.cli import output
 from lockgate.cli.context import AsJson, load_config
 from lockgate.config.files import read_text
 from lockgate.config.limits import DAY
-from lockgate.model.record import Record
+from lockgate.model.record import Record, as_document
 from lockgate.protocol import wire
 from lockgate.protocol.errors import ConfigError, TrustError
 from lockgate.protocol.text import one_line
@@ -122,16 +122,13 @@ async def open_log() -> AsyncIterator[tuple[Store, AuditLog]]:
         await store.close()
 
 
-def as_document(record: Record) -> wire.Json:
-    when = datetime.fromtimestamp(record.time, UTC).isoformat(timespec="milliseconds")
-    return msgspec.structs.asdict(record) | {"time": when.replace("+00:00", "Z")}
-
-
 def _line(record: Record) -> output.Text:
     when = datetime.fromtimestamp(record.time, UTC).astimezone()
     who = "/".join(filter(None, (record.caller, record.agent))) or "-"
     kind = record.method if record.kind == "call" else record.kind
-    what = " ".join(filter(None, (kind != "tools/call" and kind, record.server, record.tool)))
+    what = " ".join(
+        filter(None, (None if kind == "tools/call" else kind, record.server, record.tool))
+    )
     facts = [record.code, record.consent and f"consent:{record.consent}"]
     facts.append(None if record.ms is None else f"{record.ms:.0f} ms")
     if more := record.arguments or record.detail:

@@ -86,4 +86,5 @@ class Limits(Section, frozen=True, kw_only=True):
     # Audit
     audit_backlog: Count = 50_000
     audit_backlog_bytes: Count = 64 * MIB
+    audit_arguments_bytes: Count = 64 * 1024
     audit_result_bytes: Count = 2048

@@ -7,7 +7,7 @@ config. Under `serve --workers`, any worker answers for all.
 import asyncio
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
@@ -56,7 +56,7 @@ class Metrics(Collector):
         )
         self._series = functools.cache(lambda *it: (calls.labels(*it), seconds.labels(it[0])))
         gauge = functools.partial(prometheus.Gauge, registry=own, multiprocess_mode="livesum")
-        self._gauges = {
+        self._gauges: dict[prometheus.Gauge, Callable[[], int]] = {
             gauge("lockgate_requests", "Open HTTP requests, streams included."): (
                 lambda: len(app.endpoint.replies.all)
             ),

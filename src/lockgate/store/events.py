@@ -30,6 +30,9 @@ class Events:
         self._cipher = cipher
         self._cursor = cursor
         self._callbacks: dict[str, dict[object, Callable[[Json], None]]] = {}
+        # The ids of its own events, which their writer delivers and the listener skips. Two
+        # threads race to pop one only after a commit whose answer was lost.
+        self._own: dict[int, bool] = {}
         self._stopped = False
         self.away = False
 
@@ -44,11 +47,17 @@ class Events:
 
         return unsubscribe
 
-    def write(self, sql: Connection, events: list[Event]) -> None:
-        body = self._cipher.encrypt(wire.dumps(events), _CONTEXT)
-        row = (last_id(sql) + 1, time.time(), self._origin, body)
+    def write(self, sql: Connection, events: list[Event]) -> int:
+        number, body = last_id(sql) + 1, self._cipher.encrypt(wire.dumps(events), _CONTEXT)
+        row = (number, time.time(), self._origin, body)
         sql.execute("INSERT INTO events VALUES (?, ?, ?, ?)", *row)
         sql.notify()
+        self._own[number] = True
+        return number
+
+    def disown(self, number: int) -> bool:
+        """Leave an event whose commit is in doubt to the listener. False if that has passed it."""
+        return self._own.pop(number, False)
 
     def deliver(self, events: Iterable[Event]) -> None:
         for topic, event in events:
@@ -84,12 +93,12 @@ class Events:
         deadline = time.monotonic() + 1
         while not (events or self._stopped or time.monotonic() > deadline):
             rows = sql.execute(
-                "SELECT id, CASE WHEN origin <> ? THEN body END FROM events"
-                " WHERE id > ? ORDER BY id LIMIT 100",
-                *(self._origin, self._cursor),
+                "SELECT id, origin, body FROM events WHERE id > ? ORDER BY id LIMIT 20",
+                self._cursor,
             )
-            for number, body in rows:
-                data = b"[]" if body is None else self._cipher.decrypt(body, _CONTEXT)
+            for number, origin, body in rows:
+                delivered = origin == self._origin and self._own.pop(number, False)
+                data = b"[]" if delivered else self._cipher.decrypt(body, _CONTEXT)
                 if data is None or number != self._cursor + 1:
                     events.append((RESYNC, {}))
                 events += json.loads(data or b"[]")

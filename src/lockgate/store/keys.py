@@ -40,7 +40,7 @@ class Cipher:
     def decrypt(self, data: bytes, context: bytes) -> bytes | None:
         try:
             return self._aead.decrypt(data[:NONCE_BYTES], data[NONCE_BYTES:], context)
-        except (InvalidTag, ValueError):
+        except (InvalidTag, ValueError, TypeError):
             return None
 
 

@@ -64,8 +64,8 @@ STEPS = [{"sqlite": _FIRST + _FIRST_SQLITE, "postgres": _FIRST + _FIRST_POSTGRES
 
 def migrate(sql: Connection, store_name: str) -> None:
     """Bring the schema up to date. The caller's write transaction makes replicas take turns."""
-    sql.execute("CREATE TABLE IF NOT EXISTS migrations (version INTEGER PRIMARY KEY)")
-    [(current,)] = sql.execute("SELECT COALESCE(MAX(version), 0) FROM migrations")
+    sql.execute("CREATE TABLE IF NOT EXISTS lockgate_versions (version INTEGER PRIMARY KEY)")
+    [(current,)] = sql.execute("SELECT COALESCE(MAX(version), 0) FROM lockgate_versions")
     if current > len(STEPS):
         raise ConfigError(
             "store_too_new",
@@ -77,4 +77,4 @@ def migrate(sql: Connection, store_name: str) -> None:
         for statement in step[sql.dialect].format_map(_TYPES[sql.dialect]).split(";"):
             if statement.strip():
                 sql.execute(statement)
-        sql.execute("INSERT INTO migrations VALUES (?)", version)
+        sql.execute("INSERT INTO lockgate_versions VALUES (?)", version)

@@ -137,14 +137,19 @@ class Store:
         loop = asyncio.get_running_loop()
 
         def run(sql: Connection) -> T:
-            tx = Tx(sql, self._cipher)
-            with _transaction(sql):
-                result = work(tx)
-                if tx.events:
-                    self._events.write(sql, tx.events)
-            if tx.events:
-                # From here, so that they are heard even if the writer has been cancelled.
-                loop.call_soon_threadsafe(self._events.deliver, tx.events)
+            tx, published = Tx(sql, self._cipher), 0
+            try:
+                with _transaction(sql):
+                    result = work(tx)
+                    if tx.events:
+                        published = self._events.write(sql, tx.events)
+            except BaseException:
+                if self._events.disown(published):
+                    published = 0
+                raise
+            finally:
+                if published:  # From here, so that it is heard even if the writer was cancelled.
+                    loop.call_soon_threadsafe(self._events.deliver, tx.events)
             return result
 
         return await self._writes.run(run)
