@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: serve test lint bench constraints
+.PHONY: serve test lint docs bench constraints
 
 serve: $(VENV)/.installed
 	$(BIN)/lockgate serve $(ARGS)
@@ -15,6 +15,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.docs.reference
 
 bench: $(VENV)/.installed-dev tests/node/node_modules
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[bench]'
