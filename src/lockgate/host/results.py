@@ -59,10 +59,11 @@ def question(core: "Core", call: Call, link: Link, result: Json) -> Json:
 
 def attributed(core: "Core", request: Request, server: Server, requests: Any) -> Any:
     """Forms that say who asks. To the client, every server is Lockgate."""
-    if not requests or len(core.catalog(request.caller).servers) == 1:
+    if not requests:
         return requests
+    alone = len(core.catalog(request.caller).servers) == 1
     return {
-        key: asked | {"params": forms.labelled(server.name, asked["params"])}
+        key: asked | {"params": forms.labelled(server.name, asked["params"], alone=alone)}
         if asked["method"] == "elicitation/create" and type(asked.get("params")) is dict
         else asked
         for key, asked in requests.items()

@@ -200,9 +200,16 @@ def _vouched(server: Server, verified: "Verified", live: Live) -> dict[str, Appr
     listed, error = verified.vouch(live.definitions)
     if error:
         raise error
-    kept, _ = verified.vouch({key: it.definition for key, it in old.items() if key not in listed})
+    kept, _ = verified.vouch({key: it.definition for key, it in old.items()})
     broken = pins.observe(server, live, server.pin).broken
-    return {key: it for key, it in sorted((kept | listed).items()) if key not in broken}
+    # What a person took away from one definition, a signature does not give back.
+    approved = {key: it for key, it in old.items() if it.level == "denied"}
+    for key, it in sorted((kept | listed).items()):
+        if key in kept and kept[key].digest == it.digest:
+            it = kept[key]  # An explicit openWorldHint gives flow labels, yet is not in a digest.
+        if key not in broken:
+            approved[key] = replace(it, level=old[key].level) if key in old else it
+    return approved
 
 
 class _Overtaken(Exception):

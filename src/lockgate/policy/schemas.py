@@ -6,7 +6,7 @@ messages reach the audit log.
 
 import copy
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -79,7 +79,7 @@ def checker(schema: Json) -> Callable[[Any], str | None]:
     return check
 
 
-def _mistyped(fields: Json, types: dict[str, type]) -> str | None:
+def _mistyped(fields: Json, types: Mapping[str, type]) -> str | None:
     for name, expected in types.items():
         if fields.get(name) is not None and type(fields[name]) is not expected:
             return f"its {name} is not {_TYPE_NAMES[expected]}"

@@ -132,10 +132,9 @@ def portable(entry: Entry, project: str, home: str) -> Json:
     A secret that the entry spells out becomes a fingerprint. Hiding it outright would let the
     word after a flag such as --no-auth, which may be the package to run, change unnoticed.
     """
-    fields: Json = msgspec.json.decode(msgspec.json.encode(entry))
-    fields.pop("enabled", None)
     folders = sorted([(project, "<project>"), (home, "${HOME}")], key=lambda pair: -len(pair[0]))
-    fields = _scrubbed(fields, folders)
+    fields: Json = _scrubbed(msgspec.json.decode(msgspec.json.encode(entry)), folders)
+    fields.pop("enabled", None)
     for table in ("env", "headers", "oauth"):
         for name, value in fields.get(table, {}).items():
             if looks_secret(name) and type(value) is str:

@@ -1,0 +1,48 @@
+"""No false alarm on published servers."""
+
+import sys
+
+import pytest
+
+from lockgate.model.caller import OWNER
+from tests.support import needs
+from tests.support.gateway import Project
+
+RECONNECTS = 20
+
+
+@pytest.fixture(scope="module")
+def approved(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("real"))
+    commands = {
+        "everything": needs.node_command("mcp-server-everything"),
+        "files": [*needs.node_command("mcp-server-filesystem"), project.folder],
+        "git": [sys.executable, "-m", "mcp_server_git"],
+    }
+    project.write(servers={name: {"command": c[0], "args": c[1:]} for name, c in commands.items()})
+    project.shown = project.cli("approve", "--all", "--yes").ok().out
+    return project
+
+
+def test_no_hint_is_raised_and_no_tool_withheld(approved):
+    assert all(f"new tool {name}" in approved.shown for name in ("echo", "read_file", "git_log"))
+    assert "Hint:" not in approved.shown
+    assert "withheld" not in approved.shown
+
+
+@pytest.mark.parametrize("name", ["everything", "files", "git"])
+async def test_reconnecting_raises_no_alarm(approved, name):
+    async with approved.core() as core:
+        server, links = core.servers[name], set()
+        pinned = {key: it.digest for key, it in server.approved.items()}
+        for _ in range(RECONNECTS):
+            link = await core.pool.get(server, OWNER)
+            assert (link.digests, server.held(), server.state) == (pinned, {}, "trusted")
+            links.add(link.id)
+            core.pool.retire(link)
+    assert len(links) == RECONNECTS
+
+
+def test_they_verify_against_their_lockfile(approved):
+    approved.cli("lock").ok()
+    assert [it["verdict"] for it in approved.cli("verify", "--json").ok().json] == ["ok"] * 3
