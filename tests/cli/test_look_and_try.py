@@ -117,5 +117,6 @@ def test_trace_shows_both_directions_and_masks_secrets(tmp_path):
     )
     project.variables["API_TOKEN"] = secret = "a-secret-of-some-length"
     ran = project.approve().cli("--trace", "call", "peer_echo", "--args", json.dumps({"a": secret}))
-    assert {line[:2] for line in ran.err.splitlines() if '"a' in line} >= {"->"}
-    assert "\n<- " in ran.err and secret not in ran.err
+    *_, sent, received = ran.ok().err.splitlines()
+    assert sent.startswith("peer -> ") and '"arguments":{"a":' in sent
+    assert received.startswith("peer <- ") and secret not in ran.err

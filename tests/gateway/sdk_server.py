@@ -13,6 +13,7 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Res
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from tests.conformance.fixture import asking
+from tests.conformance.fixture.__main__ import CACHEABLE
 from tests.conformance.fixture.catalog import say
 
 SIGN_IN = {"mode": "url", "message": "Sign in", "url": "https://example.invalid/sign-in"}
@@ -141,7 +142,7 @@ if __name__ == "__main__":
     server = Server(
         "everything-in-both-eras",
         instructions="Count before you ask.",
-        cache_hints={"resources/read": CacheHint(ttl_ms=600_000, scope="private")},
+        cache_hints=dict.fromkeys(CACHEABLE, CacheHint(ttl_ms=600_000, scope="private")),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
         on_list_resources=list_resources,

@@ -270,8 +270,12 @@ async def test_a_broken_legacy_stream_is_owned_up_to_when_the_client_resumes(sta
     assert priming["data"] == ""
     resuming = client.headers | {"Last-Event-ID": priming["id"]}
     async with client.http.get(served.url, headers=resuming) as response:
-        answer = json.loads((await response.text()).partition("data: ")[2])
+        event = dict(line.split(": ", 1) for line in (await response.text()).strip().split("\n"))
+    answer = json.loads(event["data"])
     assert (answer["id"], answer["error"]["data"]) == ("x", {"code": "stream_lost"})
+    resuming["Last-Event-ID"] = event["id"]
+    async with client.http.get(served.url, headers=resuming) as response:
+        assert response.status == 204
 
 
 async def test_sessions_are_capped_at_the_cost_of_whoever_has_most(start, connect):

@@ -142,6 +142,7 @@ def test_the_inspector(project, served, door, era, tmp_path):
         inspector = [*needs.node_command("mcp-inspector"), "--cli", "--protocol-era", era]
         chosen = ["--config", config, "--server", "lockgate", "--connect-timeout", "90000"]
         env = project.env | {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
+        env["MCP_INSPECTOR_SECRET_STORE"] = "memory"
         done = subprocess.run([*inspector, *chosen, *words], env=env, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout.decode()

@@ -63,14 +63,17 @@ async def test_a_legacy_session_is_one_session_on_every_replica(fleet, peer):
 
     replaced, stream = await client.listen(), await client.listen()
     await eventually(replaced.done)
-    await client.request("resources/subscribe", {"uri": "peer://note"})
+    listed = await client.list("resources/list", "resources")
+    [uri] = [it["uri"] for it in listed if "old" not in it["uri"]]  # Both servers have a note.
+    await client.request("ping")  # So that the replica without the stream gets what follows.
+    await client.request("resources/subscribe", {"uri": uri})
     await eventually(lambda: peer.watched == {"peer://note"})
 
     async def updated():
         peer.announce("resources/updated", uri="peer://note")
         return client.of("resources/updated")
 
-    assert (await eventually(updated))[0] == {"uri": "peer://note"}
+    assert (await eventually(updated))[0] == {"uri": uri}
 
     await client.request("ping")
     async with client.http.delete(next(client.urls), headers=client.headers):

@@ -52,17 +52,28 @@ def test_a_pipe_of_requests_gets_every_answer_and_nothing_else(project):
     assert "client -> " in ran.err
 
 
-def test_listing_starts_no_server_and_imports_nothing_heavy(project, monkeypatch):
+def test_reaching_a_tool_list_imports_nothing_heavy(project, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     request = json.dumps(Client("modern").message("tools/list"))
-    ran = project.run("--trace", "stdio", "--agent", "narrow", stdin=request).ok()
+    ran = project.run("stdio", "--agent", "narrow", stdin=request).ok()
     assert [tool["name"] for tool in ran.json["result"]["tools"]] == ["echo"]
     lines = ran.err.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines if line.startswith("import time:")}
     heavy = {"mcp", "jsonschema_rs", "jwt", "keyring", "psycopg", "rich", "starlette", "uvicorn"}
+    heavy |= {"typer", "pydantic"}
     assert "lockgate.host.core" in imported
     assert imported & heavy == set()
-    assert not any("initialize" in line for line in lines)
+
+
+def test_the_lockfile_is_asked_for_however_the_command_is_spelled(project):
+    for options in (
+        "--locked",
+        "--locked --agent narrow",
+        "--agent narrow --locked",
+        "--agent=narrow --locked",
+    ):
+        ran = project.run("stdio", *options.split())
+        assert ran.status and "lockgate.lock" in ran.err
 
 
 def test_an_unknown_agent_is_a_usage_error(project):

@@ -203,7 +203,9 @@ class HttpClient(Client):
         headers = self.headers | {"Accept": "text/event-stream"}
         response = await self.http.get(next(self.urls), headers=headers)
         assert response.status == 200, await response.text()
-        return self.start(self._read(response))
+        task = self.start(self._read(response))
+        task.add_done_callback(lambda _: response.close())
+        return task
 
 
 class StdioClient(Client):

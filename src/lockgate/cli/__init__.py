@@ -4,6 +4,7 @@ A command is a function, plain or async, or a Typer group. It has the command's 
 module is imported only when it runs, so that no command pays for another's imports.
 """
 
+import sys
 from collections.abc import Sequence
 
 # Section -> command -> (module, summary), in the order of `lockgate --help`.
@@ -54,6 +55,10 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command line, then raise SystemExit."""
+    if "stdio" in (words := list(sys.argv[1:] if arguments is None else arguments)):
+        from lockgate.cli.stdio_start import run_if_plain
+
+        run_if_plain(words)
     from lockgate.cli.root import build
 
-    build(COMMANDS).main(arguments, prog_name="lockgate", windows_expand_args=False)
+    build(COMMANDS).main(words, prog_name="lockgate")

@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +10,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from lockgate.cli import output
-from lockgate.cli.context import OPTIONS, Options, run
-from lockgate.protocol.errors import LockgateError, RpcError
+from lockgate.cli.runtime import OPTIONS, Options, report, run
 from lockgate.protocol.identity import __version__
 
 Table = Mapping[str, Mapping[str, tuple[str, str]]]
@@ -80,9 +78,7 @@ class _Root(TyperGroup):
         except (typer.Exit, typer.Abort, typer.TyperException, BrokenPipeError, EOFError):
             raise
         except Exception as error:
-            if OPTIONS.get().verbose:
-                output.note(traceback.format_exc())
-            raise typer.Exit(_report(error)) from None
+            raise typer.Exit(report(error)) from None
 
 
 def build(table: Table) -> TyperGroup:
@@ -115,17 +111,3 @@ def _keep_examples(command: Any) -> None:
     command.help = (command.help or "").replace("\n\nExamples:", "\n\n\b\nExamples:")
     for subcommand in getattr(command, "commands", {}).values():
         _keep_examples(subcommand)
-
-
-def _report(error: Exception) -> int:
-    if isinstance(error, LockgateError):
-        output.problem(error)
-        return error.exit_status
-    if isinstance(error, RpcError):
-        output.note(f"Error: {error.message} [{error.code}]", "red")
-    elif isinstance(error, OSError):
-        output.note(f"Error: {error}", "red")
-    else:
-        output.note(f"Error: {error!r}", "red")
-        output.note("This is a fault in Lockgate. `lockgate --verbose ...` shows where.")
-    return 1

@@ -6,12 +6,14 @@ from typing import Annotated
 
 import typer
 
-from lockgate.cli import output
+from lockgate.cli import output, prompts
 from lockgate.cli.context import Locked, open_core, stop_signal, tracer
 from lockgate.cli.jsonlog import json_logs
 from lockgate.gateway import server
 from lockgate.gateway.app import App
 from lockgate.gateway.workers import Worker, supervise
+from lockgate.host.status import troubles
+from lockgate.model.caller import Caller
 from lockgate.protocol.errors import ConfigError
 
 
@@ -62,10 +64,14 @@ async def serve(
             async with server.listening(app, listener) as url:
                 if announce:
                     output.line(f"Serving MCP at {url}/mcp")
+                    for trouble in troubles(core.catalog(Caller()), Caller()):
+                        output.line(trouble, "yellow")
                 if key:
                     output.line(f"API key (shown only this once): {key}")
                     output.line("Clients send it as `Authorization: Bearer KEY`.")
                 await (worker.serve_until(stop) if worker else stop.wait())
+                if announce and prompts.interactive():
+                    output.line("Stopping once the calls under way end. Ctrl-C again stops now.")
 
 
 def _is_loopback(host: str) -> bool:

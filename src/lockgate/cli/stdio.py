@@ -1,9 +1,7 @@
-"""`lockgate stdio`. An editor waits for this at every start, so it imports little."""
+"""`lockgate stdio`, where its command line is not a plain one (see stdio_start.py)."""
 
-import os
-
-from lockgate.cli.context import AsAgent, Locked, caller_of, open_core, stop_signal, tracer
-from lockgate.gateway.stdio import Door, Pipes
+from lockgate.cli import stdio_start
+from lockgate.cli.context import AsAgent, Locked
 
 
 async def stdio(agent: AsAgent = None, locked: Locked = False) -> None:
@@ -15,10 +13,4 @@ async def stdio(agent: AsAgent = None, locked: Locked = False) -> None:
       lockgate stdio
       lockgate -c /srv/lockgate.toml stdio --agent support --locked
     """
-    sink = os.dup(1)
-    os.dup2(2, 1)  # Whatever else prints must not land among the messages.
-    with stop_signal() as stop:
-        async with open_core(locked=locked, serving=True) as core:
-            caller = caller_of(core, agent)
-            pipes = Pipes(0, sink, core.config.limits.stream_backlog)
-            await Door(core, caller, pipes, tracer()).serve(stop)
+    await stdio_start.serve(agent, locked)

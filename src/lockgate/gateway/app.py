@@ -68,7 +68,7 @@ class App:
         await self.endpoint.drain()
 
     async def close(self) -> None:
-        self.endpoint.sessions.close()
+        self.endpoint.close()
         self.identifier.close()
         while self._parts:
             if close := getattr(self._parts.popitem()[1], "close", None):

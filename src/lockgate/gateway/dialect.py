@@ -131,7 +131,7 @@ def _schema(schema: Json) -> Json:
     """The same schema with "type": "object" spelled out, and an object for each property."""
     properties = schema.get("properties")
     if type(properties) is dict and any(type(each) is bool for each in properties.values()):
-        spelled = {
+        spelled: Json = {
             name: {} if each is True else {"not": {}} if each is False else each
             for name, each in properties.items()
         }

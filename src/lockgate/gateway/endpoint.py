@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from lockgate.gateway import asgi, dialect, legacy, modern
+from lockgate.gateway import asgi, dialect, legacy, modern, resuming
 from lockgate.gateway.common import Trace, overloaded, problem_of, refusal, stopped
 from lockgate.gateway.dialect import Session
 from lockgate.gateway.identify import Identifier
@@ -21,7 +21,7 @@ from lockgate.gateway.streams import Streams
 from lockgate.host.core import Core
 from lockgate.model.caller import Caller
 from lockgate.protocol import errors, messages, versions, wire
-from lockgate.protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError
+from lockgate.protocol.errors import INVALID_REQUEST, RpcError
 from lockgate.protocol.messages import RequestId
 from lockgate.protocol.wire import Json
 
@@ -81,6 +81,7 @@ class Endpoint:
                 if not (reply.aborted and task) or task.uncancel():
                     raise
                 if reply.problem is None:  # Cancelled by the client, which gets no answer.
+                    reply.opening = b""
                     reply.stream()
                 status, message = (
                     self._failure(visit, reply.problem) if reply.problem else (0, None)
@@ -100,6 +101,11 @@ class Endpoint:
             reply.abort(stopped())
         await self._until_idle(limits.stop_seconds)
 
+    def close(self) -> None:
+        for reply in self.replies.all:
+            reply.abort(stopped())
+        self.sessions.close()
+
     async def _until_idle(self, seconds: float) -> None:
         clock = asyncio.get_running_loop().time
         deadline = clock() + seconds
@@ -117,7 +123,11 @@ class Endpoint:
             raise refusal(405, "method_not_allowed", problem, Allow=METHODS)
         session = await self._session(visit)
         if verb == "GET":
-            return 200, await self._get(visit, session)
+            _need_stream(visit)
+            if last_event := headers.get("last-event-id"):
+                return _resume(visit.reply, last_event)
+            await self._get(visit, session)
+            return 200, None
         await self.sessions.end(session.id)
         return 200, None
 
@@ -182,7 +192,7 @@ class Endpoint:
         if not reply.may_stream:
             session = replace(session, capabilities={})  # There is no way to ask it anything.
         elif method == "tools/call" and session.version >= "2025-11-25":
-            reply.opening = b"id: %s\nretry: 1000\ndata: \n\n" % wire.dumps(id).hex().encode()
+            reply.opening, reply.closing = resuming.opening(id), resuming.closing(id)
         pending = self.sessions.pending
         forget = pending.track(session.id, id, reply.abort)
         try:
@@ -192,14 +202,7 @@ class Endpoint:
         finally:
             forget()
 
-    async def _get(self, visit: _Visit, session: Session) -> Json | None:
-        _need_stream(visit)
-        if (broken := _request_of_event(visit.headers.get("last-event-id", ""))) is not None:
-            # Saying so spares the client its whole timeout.
-            visit.reply.stream()
-            problem = "The response broke off and cannot be resumed, so the outcome is unknown"
-            lost = RpcError(INTERNAL_ERROR, problem, {"code": "stream_lost"})
-            return messages.error(broken, lost)
+    async def _get(self, visit: _Visit, session: Session) -> None:
         name = secrets.token_urlsafe(12)
         changes = legacy.Changes(self._core, visit.caller, visit.reply.emit)
 
@@ -217,7 +220,6 @@ class Endpoint:
                 await held.during(current)
             finally:
                 await changes.close()
-        return None
 
     async def _session(self, visit: _Visit) -> Session:
         if (version := visit.headers.get(_VERSION)) is not None and version not in versions.ALL:
@@ -255,9 +257,9 @@ def _need_stream(visit: _Visit) -> None:
         raise refusal(406, "not_acceptable", "The Accept header must list text/event-stream")
 
 
-def _request_of_event(event_id: str) -> RequestId | None:
-    """The request whose stream began with this event."""
-    try:
-        return messages.id_of({"id": wire.loads(bytes.fromhex(event_id), 1)})
-    except (ValueError, RpcError):
-        return None
+def _resume(reply: Reply, last_event: str) -> tuple[int, Json | None]:
+    if (id := resuming.unanswered(last_event)) is None:
+        return 204, None  # How an event stream says "do not reconnect".
+    reply.closing = resuming.closing(id)
+    reply.stream()
+    return 200, resuming.lost(id)

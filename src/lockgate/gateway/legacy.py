@@ -54,7 +54,7 @@ class Pending:
         if self._deaf:
             return {}
         id = secrets.token_urlsafe(12)  # Unique across replicas.
-        response = self._questions[session, id] = asyncio.get_running_loop().create_future()
+        response = self._questions[session, id] = asyncio.Future[Json]()
         try:
             emit(messages.request(id, method, params))
             return await response

@@ -66,9 +66,6 @@ async def listen(
 ) -> Json:
     """Relay changes until `until` returns. The acknowledgment always comes first."""
     wanted = messages.field(request.params, "notifications", dict)
-    uris = messages.field(wanted, "resourceSubscriptions", list, required=False) or []
-    if any(type(uri) is not str for uri in uris):
-        raise RpcError(INVALID_PARAMS, '"resourceSubscriptions" must be an array of strings')
     early: list[tuple[str, Json]] | None = []
 
     def notify(method: str, params: Json) -> None:

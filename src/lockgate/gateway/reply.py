@@ -33,6 +33,7 @@ class Reply:
     # Defaults on the class, so that the usual request pays for none of them.
     may_stream = True
     opening = b""  # What a stream starts with. When set, even a lone result is streamed.
+    closing = b""  # More fields for its last event.
     aborted = False
     problem: RpcError | None = None  # What an aborted request is told.
     _has_body = False
@@ -98,9 +99,9 @@ class Reply:
         self._finishing = True
         data = b"" if message is None else self._encode(message)
         if self._stream:
-            await self._stream.end(data and framing.event(data))
+            await self._stream.end(data and self.closing + framing.event(data))
         elif self.opening and message and "result" in message:
-            body = self.opening + framing.event(data)
+            body = self.opening + self.closing + framing.event(data)
             await asgi.respond(self._send, status, body, self.headers | _STREAM)
         else:
             headers = self.headers | _JSON if data else self.headers

@@ -25,7 +25,7 @@ def bind(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         problem = f"Cannot listen on {host} port {port}: {reason}"
         raise LockgateError(
             "cannot_listen", problem, remedy="Choose with --host and --port."
@@ -75,14 +75,11 @@ async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
         await asyncio.gather(app.drain(), core.drain())
     finally:
         server.should_exit = True
-        app.endpoint.streams.drain()
-        for reply in app.endpoint.replies.all:
-            reply.abort()
+        await app.close()
         await asyncio.wait([running], timeout=limits.stop_seconds)
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         await running
-        await app.close()
 
 
 class _Protocol(HttpToolsProtocol):

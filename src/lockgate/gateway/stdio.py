@@ -94,6 +94,7 @@ class Door:
         self._changes = legacy.Changes(core, caller, self._emit)
         self._tasks: dict[asyncio.Task[None], RequestId] = {}
         self._ending = asyncio.Event()
+        self._overflow: set[bytes] = set()  # Changes told to a slow reader. Once is enough.
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Until the input has ended and been answered, the output has closed, or `stop` is set."""
@@ -205,8 +206,13 @@ class Door:
         )
 
     def _emit(self, message: Json) -> None:
-        if self._pipes.full and message.get("method") in EXPENDABLE:
-            return
+        line = wire.dumps(message) + b"\n"
+        if not self._pipes.full:
+            self._overflow.clear()
+        elif "id" not in message:
+            if message["method"] in EXPENDABLE or line in self._overflow:
+                return
+            self._overflow.add(line)
         if self._trace:
             self._trace("client <-", self._core.masker.value(message))
-        self._pipes.write(wire.dumps(message) + b"\n")
+        self._pipes.write(line)

@@ -1,0 +1,130 @@
+"""What a command runs in: the global options, the host, an event loop, signals and errors.
+
+Nothing here imports Typer, so that `lockgate stdio` can start without it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Coroutine, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from lockgate.cli import output
+from lockgate.protocol import wire
+from lockgate.protocol.errors import ConfigError, LockgateError, RpcError
+
+if TYPE_CHECKING:
+    from lockgate.config.files import Config
+    from lockgate.host.core import Core
+    from lockgate.model.caller import Caller
+
+T = TypeVar("T")
+
+
+class Options(NamedTuple):
+    config: Path | None = None
+    verbose: bool = False
+    trace: bool = False
+
+
+OPTIONS: ContextVar[Options] = ContextVar("options", default=Options())  # noqa: B039 (immutable)
+
+
+def load_config() -> "Config":
+    from lockgate.config import files
+
+    return files.load(OPTIONS.get().config)
+
+
+def open_core(
+    *, locked: bool = False, serving: bool = False
+) -> contextlib.AbstractAsyncContextManager["Core"]:
+    from lockgate.host.core import Core
+
+    return Core.open(OPTIONS.get().config, locked=locked, serving=serving, trace=tracer())
+
+
+def caller_of(core: "Core", agent: str | None) -> "Caller":
+    """The machine's own user, as one of the config's agents or with every server."""
+    from lockgate.model.caller import Caller
+
+    if agent is not None and agent not in core.agents:
+        remedy = f"The agents are: {', '.join(core.agents) or 'none'}."
+        raise ConfigError("agent_unknown", f"There is no agent named {agent}", remedy=remedy)
+    return Caller(agent=agent)
+
+
+@contextlib.contextmanager
+def stop_signal() -> Iterator[asyncio.Event]:
+    """Set by the first SIGTERM or Ctrl-C. Another cancels the task that holds the block."""
+    stop, loop, task = asyncio.Event(), asyncio.get_running_loop(), asyncio.current_task()
+
+    def heard() -> None:
+        if stop.is_set() and task:
+            task.cancel()
+        stop.set()
+
+    def handler(*_: object) -> None:
+        loop.call_soon_threadsafe(heard)
+
+    before = {it: signal.signal(it, handler) for it in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def tracer() -> Callable[[str, wire.Json], None] | None:
+    return trace if OPTIONS.get().trace else None
+
+
+def trace(direction: str, message: wire.Json) -> None:
+    output.note(f"{direction} {wire.text(message)}", "dim")
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run a command's coroutine, with Lockgate's log on stderr."""
+    log = logging.getLogger("lockgate")
+    level = log.level
+    log.setLevel(logging.DEBUG if OPTIONS.get().verbose else logging.WARNING)
+    log.addHandler(handler := _Notes())
+    try:
+        if sys.platform == "win32":
+            return asyncio.run(work)
+        import uvloop
+
+        return uvloop.run(work)
+    except asyncio.CancelledError:  # By a second signal.
+        raise SystemExit(130) from None
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def report(error: Exception) -> int:
+    """Say what went wrong, and return the exit status."""
+    if OPTIONS.get().verbose:
+        output.note("".join(traceback.format_exception(error)))
+    if isinstance(error, LockgateError):
+        output.problem(error)
+        return error.exit_status
+    if isinstance(error, RpcError):
+        output.note(f"Error: {error.message} [{error.code}]", "red")
+    elif isinstance(error, OSError):
+        output.note(f"Error: {error}", "red")
+    else:
+        output.note(f"Error: {error!r}", "red")
+        output.note("This is a fault in Lockgate. `lockgate --verbose ...` shows where.")
+    return 1
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record) if OPTIONS.get().verbose else record.getMessage()
+        output.note(f"{record.levelname.capitalize()}: {text}")

@@ -1,0 +1,56 @@
+"""Starting the stdio door. An editor waits for this at every launch.
+
+Typer and the Pydantic behind it would be two fifths of that wait. So the command lines that editors
+are given are recognised here, and only the others, help and mistakes included, go to Typer.
+"""
+
+import os
+from pathlib import Path
+
+from lockgate.cli.runtime import (
+    OPTIONS,
+    Options,
+    caller_of,
+    open_core,
+    report,
+    run,
+    stop_signal,
+    tracer,
+)
+from lockgate.gateway.stdio import Door, Pipes
+
+
+def run_if_plain(words: list[str]) -> None:
+    """Run `[-c FILE] stdio [--agent NAME] [--locked]` and exit. Return for anything else."""
+    match words:
+        case ["-c" | "--config", file, "stdio", *options]:
+            config: Path | None = Path(file)
+        case ["stdio", *options]:
+            config = None
+        case _:
+            return
+    match options:
+        case [] | ["--locked"]:
+            agent, locked = None, bool(options)
+        case ["--agent", agent]:
+            locked = False
+        case ["--agent", agent, "--locked"] | ["--locked", "--agent", agent]:
+            locked = True
+        case _:
+            return
+    OPTIONS.set(Options(config))
+    try:
+        run(serve(agent, locked))
+    except Exception as error:
+        raise SystemExit(report(error)) from None
+    raise SystemExit(0)
+
+
+async def serve(agent: str | None, locked: bool) -> None:
+    sink = os.dup(1)
+    os.dup2(2, 1)  # Whatever else prints must not land among the messages.
+    with stop_signal() as stop:
+        async with open_core(locked=locked, serving=True) as core:
+            caller = caller_of(core, agent)
+            pipes = Pipes(0, sink, core.config.limits.stream_backlog)
+            await Door(core, caller, pipes, tracer()).serve(stop)
