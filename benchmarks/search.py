@@ -7,14 +7,22 @@ count the query's words in each tool's name and description.
 """
 
 import argparse
+import asyncio
+import os
 import re
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
 from benchmarks import search_tools
+from lockgate.host import embedded
+from lockgate.host.core import Core
+from lockgate.host.request import Request
 from lockgate.host.search import TOOLS, found
 from lockgate.host.search_index import Index, Searchable
+from lockgate.model.caller import Caller
+from lockgate.model.entry import Entry
 from lockgate.protocol import wire
 
 QUERIES = Path(__file__).with_name("search_queries.tsv")
@@ -41,6 +49,27 @@ def rankers(tools, model, rows):
         made["BM25 and embeddings"] = blended = Index(tools)
         blended.vectors = Vectors(model, [rows[n % len(rows)] for n in range(len(tools))])
     return {"word scan (peer)": Scan(tools)} | made
+
+
+async def through_the_host(folder, tools, rows):
+    """Each whole `find_tools` call's milliseconds: checks, ranking, result and audit record."""
+    (config := folder / "lockgate.toml").write_text('agents.a = {servers=["s"], tools="search"}')
+    async with Core.open(config) as core:
+        await embedded.attach(core, "s", Entry(command="-"), [t.definition for t in tools], None)
+        times = []
+        for _, query, _ in rows:
+            params = {"name": "find_tools", "arguments": {"query": query}}
+            request = Request(caller=Caller(agent="a"), method="tools/call", params=params)
+            started = time.perf_counter()
+            result = await core.handle(request)
+            times.append((time.perf_counter() - started) * 1000)
+            assert not result.get("isError")
+        return times
+
+
+def report(label, times):
+    cuts = statistics.quantiles(times, n=100)
+    print(f"  {label:22}median {cuts[49]:.1f} ms, 99th percentile {cuts[98]:.1f} ms")
 
 
 def main():
@@ -104,8 +133,12 @@ def main():
             started = time.perf_counter()
             ranker.search(query, 5)
             times.append((time.perf_counter() - started) * 1000)
-        cuts = statistics.quantiles(times, n=100)
-        print(f"  {label:22}median {cuts[49]:.1f} ms, 99th percentile {cuts[98]:.1f} ms")
+        report(label, times)
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["LOCKGATE_HOME"] = home
+        first, *times = asyncio.run(through_the_host(Path(home), many, rows * 3))
+    report("find_tools, by BM25", times)
+    print(f"  The first find_tools, which builds the catalog and the index: {first / 1000:.1f} s")
 
 
 if __name__ == "__main__":

@@ -96,8 +96,9 @@ async def test_the_flow_guard_covers_functions_and_lasts_for_a_run(project):
 
 async def test_a_function_that_cannot_be_added_says_why_and_leaves_nothing(config):
     async with lockgate.Host.open(config) as host:
-        with pytest.raises(lockgate.ConfigError, match="already named crm"):
-            await host.add_function(add_days, server="crm")
+        for _ in range(2):
+            with pytest.raises(lockgate.ConfigError, match="already named crm"):
+                await host.add_function(add_days, server="crm")
         with pytest.raises(ValueError, match="policy"):
             await host.add_function(add_days, policy="alow")
         with pytest.raises(ValueError, match="name"):

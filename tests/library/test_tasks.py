@@ -76,13 +76,13 @@ async def test_a_handle_outlives_its_replica_and_is_answered_on_any(jobs):
         handle = (await first.call("confirm_delete", {"filename": "a"}))["taskId"]
     async with client_of(jobs) as second, client_of(jobs) as third:
         waiting = await reaching(second, handle, "input_required")
-        answers = dict.fromkeys(waiting["inputRequests"], {"action": "decline"})
+        answers = {key: {"action": "decline"} for key in waiting["inputRequests"]}
         await third.request("tasks/update", {"taskId": handle, "inputResponses": answers})
         for client in (second, third, second):
             task = await reaching(client, handle, "completed")
             assert "decline" in task["result"]["content"][0]["text"]
         await third.core.audit.flush()
-        logged = await records(second.core)
+        logged = sorted(await records(second.core), key=lambda record: record.time)
     assert [(it.method, it.tool, it.outcome) for it in logged] == [
         ("tools/call", "confirm_delete", "task"),
         ("tasks/update", "confirm_delete", "ok"),

@@ -96,9 +96,8 @@ async def test_it_finds_only_what_the_caller_may_use_now(project, crm):
         assert await eventually(lambda: find(core, "zebras")) == ["crm_invoice_audit"]
 
 
-async def test_embeddings_join_in_once_they_are_ready(project, crm):
-    search = {"embeddings": "Xenova/all-MiniLM-L6-v2"}
-    project.write(project.config.read_text(), search=search)
+async def test_embeddings_join_in_once_they_are_ready(project, crm, embeddings):
+    project.write(project.config.read_text(), search={"embeddings": embeddings})
     async with project.core() as core:
         found = await eventually(lambda: find(core, "billing statements", scopes=frozenset()))
     assert set(found[:3]) == {f"crm_invoice_{verb}" for verb in ("list", "print", "audit")}

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,10 +57,10 @@ def test_a_name_outranks_a_mention_and_ties_keep_their_order():
     assert Index([*tools, tool("s_merge", "Joins two branches.")]).search("merge", 3) == [100, 0, 1]
 
 
-def test_embeddings_find_what_shares_no_word():
+def test_embeddings_find_what_shares_no_word(embeddings):
     from lockgate.host.search_vectors import Model, Vectors
 
-    model = Model("Xenova/all-MiniLM-L6-v2", Path.cwd())
+    model = Model(embeddings, Path.cwd())
     tools = [*TOOLS, tool("maps_elevation", "Altitude of a location. " + "More. " * 1000)]
     index = Index(tools)
     assert index.search("height above sea level", 1) == []
@@ -78,3 +80,16 @@ def test_a_folder_without_a_model_is_named(tmp_path):
 def test_an_allowed_tool_is_found_behind_any_number_of_better_ones():
     tools = [*(tool(f"s{n}_merge") for n in range(2000)), tool("s_last", "Good for a merge too.")]
     assert Index(tools).search("merge", 5, lambda position: position in (7, 2000)) == [7, 2000]
+
+
+def test_the_runtime_keeps_no_telemetry(embeddings, tmp_path):
+    """With telemetry on, it leaves a device id and a queue of events in the cache folder."""
+    code = (
+        "import pathlib, sys; from lockgate.host.search_vectors import Model;"
+        " assert 'onnxruntime' not in sys.modules; Model(sys.argv[1], pathlib.Path())"
+    )
+    from huggingface_hub import hf_hub_download
+
+    folder = Path(hf_hub_download(embeddings, "tokenizer.json")).parent
+    subprocess.run([sys.executable, "-c", code, folder], env={"HOME": str(tmp_path)}, check=True)
+    assert list(tmp_path.iterdir()) == []

@@ -12,9 +12,11 @@ import pytest
 from lockgate.protocol.errors import RpcError
 from tests.support import processes
 from tests.support.clients import HttpClient
+from tests.support.gateway import Project
 from tests.support.issuer import issuing
 
 FOLDER = Path(__file__).parents[1]
+ENDPOINTS = ("authorization", "token", "registration")
 YES = {"action": "accept", "content": {"confirm": True}}
 
 
@@ -32,7 +34,7 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"}
 
 
-async def test_only_a_token_for_this_server_and_scope_is_taken(on_postgres, tmp_path):
+async def test_only_a_token_for_this_server_is_taken_and_check_agrees(on_postgres, tmp_path):
     port, log = processes.free_port(), tmp_path / "log"
     url = f"http://127.0.0.1:{port}/mcp"
     settings = {"ORDERS_URL": url, "ORDERS_DATABASE": on_postgres.reader}
@@ -54,6 +56,13 @@ async def test_only_a_token_for_this_server_and_scope_is_taken(on_postgres, tmp_
             client = HttpClient(url, headers=headers)
             async with client, client.post(client.message("tools/list")) as response:
                 assert response.status == status
+        issuer.metadata = {
+            **{f"{name}_endpoint": f"{issuer.url}/{name}" for name in ENDPOINTS},
+            "code_challenge_methods_supported": ["S256"],
+        }
+        header = f"Authorization: {good['Authorization']}"
+        checked = await Project(tmp_path).acli("check", url, "--header", header)
+        assert "No findings" in checked.ok().out
     lines = [json.loads(line) for line in log.read_text().splitlines() if line.startswith("{")]
     assert [(line["caller"], line["tool"]) for line in lines] == [("an", "get_order")] * 2
 

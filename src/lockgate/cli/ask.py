@@ -31,7 +31,7 @@ async def ask(
     provider, whose key is read from its usual variable.
 
     Examples:
-      lockgate ask "Where is order SO-000002?" --model openai:gpt-5
+      lockgate ask "Where is order SO-000002?" --model openai:gpt-5.5
       lockgate ask "What changed today?" --model ollama:qwen3 --agent coder --json
     """
     if not question.strip():

@@ -155,10 +155,11 @@ class Search:
     def _load(self, name: str) -> "tuple[Model, Callable[[str], Vector]]":
         try:
             from lockgate.host.search_vectors import Model
+
+            model = Model(name, self._core.config.main_file.parent)
         except ImportError:
             problem, remedy = "Embeddings need ONNX Runtime", "Install lockgate[embeddings]."
             raise ConfigError("extra_missing", problem, remedy=remedy) from None
-        model = Model(name, self._core.config.main_file.parent)
         return model, functools.lru_cache(_KEPT_VECTORS)(model.embed)
 
 

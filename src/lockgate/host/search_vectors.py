@@ -1,10 +1,10 @@
 """Sentence embeddings on ONNX Runtime, for the `embeddings` extra. Everything here blocks."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime  # type: ignore[import-untyped]
 import tokenizers
 from numpy.typing import NDArray
 
@@ -20,6 +20,10 @@ class Model:
     """A mean-pooled sentence model: a folder, or a name on the Hugging Face Hub."""
 
     def __init__(self, name: str, folder: Path) -> None:
+        # Unless it hears this before it loads, ONNX Runtime reports its use to Microsoft.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime  # type: ignore[import-untyped]
+
         try:
             words, weights = (_locate(name, folder, file) for file in _FILES)
             tokenizer = tokenizers.Tokenizer.from_file(words)

@@ -28,8 +28,13 @@ class Functions:
         self._name = name
         self._server: MCPServer[None] = MCPServer(name, log_level=None)
         self._rules: dict[str, ToolRule] = {}
+        self._adding = asyncio.Lock()
 
     async def add(self, function: Callable[..., Any], rule: ToolRule, *, read_only: bool) -> None:
+        async with self._adding:
+            await self._add(function, rule, read_only)
+
+    async def _add(self, function: Callable[..., Any], rule: ToolRule, read_only: bool) -> None:
         if (name := function.__name__) in self._rules:
             raise ValueError(f"The server {self._name} already has a tool named {name}")
         self._server.add_tool(
@@ -37,10 +42,14 @@ class Functions:
             description=inspect.getdoc(function),
             annotations=ToolAnnotations(read_only_hint=read_only),
         )
-        self._rules[name] = rule
         tools = [_plain(tool) for tool in await self._server.list_tools()]
-        entry = Entry(command="(this program)", tools=dict(self._rules))
-        await embedded.attach(self._core, self._name, entry, tools, self._call)
+        entry = Entry(command="(this program)", tools=self._rules | {name: rule})
+        try:
+            await embedded.attach(self._core, self._name, entry, tools, self._call)
+        except BaseException:
+            self._server.remove_tool(name)
+            raise
+        self._rules[name] = rule
 
     async def _call(self, name: str, arguments: Json) -> Json:
         seconds = self._core.config.limits.call_seconds

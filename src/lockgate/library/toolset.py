@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pydantic import TypeAdapter
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_core import SchemaValidator, core_schema
 
 from lockgate.library.callbacks import ConsentRequired
 from lockgate.library.values import whole
@@ -15,7 +15,8 @@ from lockgate.protocol.wire import Json
 if TYPE_CHECKING:
     from lockgate.library.run import Run
 
-_ANY_OBJECT = TypeAdapter(Json).validator  # The host checks arguments, against the pinned schema.
+# The host checks arguments, against the pinned schema.
+_ANY_OBJECT = SchemaValidator(core_schema.dict_schema())
 
 
 class Toolset(AbstractToolset[Any]):
