@@ -86,6 +86,20 @@ async def test_an_outage_is_refused_and_recovered_from_unaided(place, cluster):
     await eventually(lambda: {"key": "news"} in heard)
 
 
+@only_postgres
+async def test_no_lane_goes_on_refusing_once_the_database_is_back(place, cluster, monkeypatch):
+    monkeypatch.setattr(database, "RECONNECT_SECONDS", 3600)
+    store = await place.open()
+    await asyncio.to_thread(cluster.stop)
+    try:
+        with pytest.raises(StoreUnavailable):
+            await store.ping()
+    finally:
+        await asyncio.to_thread(cluster.start)
+    await store.put(SECRETS, "a", "b")  # Any lane that gets through ends the others' wait.
+    await store.ping()
+
+
 @only_sqlite
 async def test_a_database_that_hangs_is_given_up_on_and_queues_nothing(place, monkeypatch):
     store, answer = await place.open(), threading.Event()

@@ -50,6 +50,7 @@ class Connection(Protocol):
 class Database(Protocol):
     name: str  # For messages, and so without credentials.
     error: type[Exception]
+    reached: float  # When a lane last connected, by the monotonic clock.
 
     def connect(self) -> Connection: ...
 
@@ -66,7 +67,7 @@ class Lane:
         self._thread = ThreadPoolExecutor(1, f"lockgate-store-{name}")
         self._connection: Connection | None = None
         self._busy_since: float | None = None
-        self._refused = (0.0, "")  # Until when not to connect again, and why.
+        self._refused = (0.0, 0.0, "")  # When the last failed attempt began and ended, and why.
         self._closed = False
 
     async def run(self, work: Callable[[Connection], T]) -> T:
@@ -113,14 +114,16 @@ class Lane:
         if self._connection and self._connection.dropped():
             self._disconnect()
         if self._connection is None:
-            until, reason = self._refused
-            if time.monotonic() < until:  # Or each job in the queue would wait its own timeout.
+            now, (began, ended, reason) = time.monotonic(), self._refused
+            # Jobs in the queue do not each wait out a timeout, unless another lane has got through.
+            if now < ended + RECONNECT_SECONDS and self._database.reached < began:
                 raise self._unavailable(reason)
             try:
                 self._connection = self._database.connect()
             except (self._database.error, OSError) as error:
-                self._refused = (time.monotonic() + RECONNECT_SECONDS, str(error))
+                self._refused = (now, time.monotonic(), str(error))
                 raise self._unavailable(str(error)) from error
+            self._database.reached = time.monotonic()
         return self._connection
 
     def _disconnect(self) -> None:

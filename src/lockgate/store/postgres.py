@@ -32,6 +32,7 @@ DEFAULTS = {
 
 class Postgres:
     error: type[Exception] = psycopg.Error
+    reached = 0.0
 
     def __init__(self, url: str) -> None:
         try:

@@ -17,6 +17,7 @@ ROWS_PER_STATEMENT = 128
 
 class Sqlite:
     error: type[Exception] = sqlite3.Error
+    reached = 0.0
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
