@@ -125,11 +125,15 @@ async def test_no_earlier_yes_lifts_the_guard(project, out):
 
 
 async def test_neither_a_replica_nor_a_restart_nor_a_header_washes_a_run(project, out):
-    async with project.gateway() as first, project.gateway() as second:
-        async with first.client() as here, second.client() as there:
-            await there.text("out_echo")
-            await taint(here)
-            assert await refusal(there.call("out_write", LEAK)) == "consent_required"
+    async with (
+        project.gateway() as first,
+        project.gateway() as second,
+        first.client() as here,
+        second.client() as there,
+    ):
+        await there.text("out_echo")
+        await taint(here)
+        assert await refusal(there.call("out_write", LEAK)) == "consent_required"
     async with (
         project.gateway() as served,
         served.client(headers={"Lockgate-Run": "new"}) as client,

@@ -65,6 +65,11 @@ def test_a_jose_library_verifies_the_signature():
     assert json.loads(jwt.PyJWS().decode(token, jwk.key, ["EdDSA"])) == card
 
 
+def test_a_card_may_be_spelled_anew_on_its_way():
+    card = json.loads(json.dumps(signed(), sort_keys=True), parse_int=float)
+    assert verify(card).level == "trusted"
+
+
 def test_the_key_id_is_the_thumbprint_of_rfc_8037():
     key = "ed25519:11qYAYKxCrfVS_7TyWQHOg7hcvPapiMlrwIaaPcHURo"
     assert keys.key_id(key) == "kPrK_qmxVWaYVA9wwBF6Iuo3vVzz7TxHCTwXBygrS4k"

@@ -28,7 +28,7 @@ class Site:
         self.key = keys.load((project.folder / "acme.key").read_text())
 
     def serve_card(self, http):
-        if http.path == "/mcp/server-card":
+        if http.path in ("/mcp/server-card", "/.well-known/mcp/server-card.json"):
             return http.reply(self.card) if type(self.card) is int else http.reply(200, self.card)
         return False
 
@@ -86,6 +86,14 @@ async def test_a_signed_server_and_its_signed_updates_need_no_approval(site, pro
     await project.aapprove()
     assert (await site.status())["publisher"] == "acme"
     (await site.cli("verify")).ok()
+
+
+async def test_a_signed_server_on_ones_own_domain_comes_in_by_itself(site, project):
+    project.write(discovery={"domains": [site.origin]})
+    async with project.gateway() as served, served.client() as client:
+        (name,) = await eventually(lambda: [n for n, s in served.core.servers.items() if s.usable])
+        assert served.core.servers[name].declared.scope == "domain"
+        await client.text(min(await tools(client)))
 
 
 async def test_a_card_signed_from_a_command_spans_a_deployment(site, project, fake, other):
@@ -232,7 +240,7 @@ def test_keygen_guards_the_key_and_overwrites_nothing(project):
 def test_keys_that_are_mixed_up_are_named_and_not_shown(project, fake):
     project.cli("keygen", "k").ok()
     ran = project.cli("publisher", "trust", "acme", "k", "--origin", "https://example.com")
-    assert (ran.status, "key_invalid" in ran.err, "PRIVATE" in ran.err) == (2, True, False)
+    assert (ran.status, "signing_key_invalid" in ran.err, "PRIVATE" in ran.err) == (2, True, False)
     ran = project.cli(
         "sign", "--key", "k.pub", "--endpoint", "https://example.com", "--", *fake.command
     )

@@ -45,7 +45,7 @@ _DEFINITION_ANSWERS: dict[str, Level | None] = {
 
 
 async def approve(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME")] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Every server that is not denied or switched off.")
     ] = False,

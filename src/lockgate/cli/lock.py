@@ -15,7 +15,7 @@ from lockgate.protocol.text import command, one_line
 from lockgate.protocol.wire import Json
 from lockgate.trust.definitions import Change
 
-Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="Default: every server.")]
+Name = Annotated[str | None, typer.Argument(metavar="NAME", help="Default: every server.")]
 RunLocked = Annotated[
     bool, typer.Option("--locked", help="Run a project's commands on its lockfile's authority.")
 ]

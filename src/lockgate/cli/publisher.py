@@ -50,12 +50,12 @@ async def trust(
         new = msgspec.convert(fields, Publisher)
     except ValueError:  # The text may be a private key, so it is not repeated.
         problem = "That is not a public key, which is one line that starts with ed25519:"
-        raise ConfigError("key_invalid", problem, remedy="Ask for the .pub file.") from None
+        raise ConfigError("signing_key_invalid", problem, remedy="Ask for the .pub file.") from None
     async with open_core() as core:
         for other, it in (await signed.known(core)).items():
             same = keys.key_id(it.key) == keys.key_id(new.key)
             if same and it.revoked:
-                raise ConfigError("key_invalid", f"That key is revoked for good: {other}")
+                raise ConfigError("signing_key_invalid", f"That key is revoked for good: {other}")
             if other == name and (not same or name in core.config.settings.publishers):
                 remedy = "Choose another name. One publisher may have several keys."
                 raise ConfigError("publisher_exists", f"The name {name} is taken", remedy=remedy)

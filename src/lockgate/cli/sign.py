@@ -107,7 +107,7 @@ async def sign(
         private = keys.load(read_text(key))
     except ValueError as error:
         remedy = "Use the file that `lockgate keygen` wrote."
-        raise ConfigError("key_invalid", f"{key}: {error}", remedy=remedy) from None
+        raise ConfigError("signing_key_invalid", f"{key}: {error}", remedy=remedy) from None
     base = _read_card(card) if card else None
     before = _previous(previous, keys.public(private), endpoint) if previous else {}
     live = await _list(target.declared)

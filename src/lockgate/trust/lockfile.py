@@ -10,7 +10,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
@@ -33,9 +33,8 @@ _OWN_DEPTH = 5  # Levels of the file above a definition.
 _FLAG = re.compile(r"--?[\w-]+")
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^/@\s]+)(?=@)")
 # NAME=value in a flag, a query or a connection string, or "Name: value" as a header is written.
-_ASSIGNMENT = re.compile(
-    r"(?<![\w.{-])([\w.-]+)(=|: ?(?!//))((?:Bearer |Basic )?[^\s&;?=]+=*(?![^\s&;?])|)"
-)
+_ASSIGNED = re.compile(r"(?<![\w.{-])([\w.-]++)(?:=|: ?(?!//))")
+_VALUE = re.compile(r"(?:Bearer |Basic )?[^\s&;]*")
 _NOT_ASCII = re.compile(r"[^\n -~]")
 
 
@@ -153,16 +152,24 @@ def _scrubbed(value: Any, folders: list[tuple[str, str]]) -> Any:
     if type(value) is not str:
         return value
     value = _URL_PASSWORD.sub(lambda match: match[1] + _fingerprint(match[2]), value)
-    value = _ASSIGNMENT.sub(_assignment, value)
+    value = "".join(_without_assigned_secrets(value))
     for folder, name in folders:
         if PurePath(folder).name:  # Not the root, which begins every path.
             value = re.sub(rf"(?<![^\s=:]){re.escape(folder)}(?![^/\\:\s])", name, value)
     return value
 
 
-def _assignment(match: re.Match[str]) -> str:
-    name, sign, value = match.groups()
-    return name + sign + _fingerprint(value) if looks_secret(name) else match[0]
+def _without_assigned_secrets(text: str) -> Iterator[str]:
+    done = 0
+    for name in _ASSIGNED.finditer(text):
+        if (
+            name.start() >= done
+            and looks_secret(name[1])
+            and (value := _VALUE.match(text, name.end()))
+        ):
+            yield text[done : name.end()] + _fingerprint(value[0])
+            done = value.end()
+    yield text[done:]
 
 
 def _fingerprint(secret: str) -> str:

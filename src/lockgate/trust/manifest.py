@@ -87,12 +87,13 @@ def read(unverified: Any) -> tuple[Manifest, str]:
         raise refusal("signature_stripped", "The server's card carries no signature")
     # 2. It is in a form that this version knows.
     fields = _fields(unverified)
-    if type(version := fields.get("version")) is not int or version != VERSION:
+    if (version := fields.get("version")) != VERSION:
         problem = f"The signed manifest has version {version!r:.20}, not {VERSION}"
         raise refusal("signature_unsupported", problem, "Upgrade Lockgate.")
     try:
         signature = msgspec.convert(fields["signature"], str)
-        return msgspec.convert(fields, Manifest), keys.signer(signature)
+        # To RFC 8785, and so to the signature, 1.0 is 1.
+        return msgspec.convert(fields | {"version": VERSION}, Manifest), keys.signer(signature)
     except ValueError as error:
         raise refusal("signature_malformed", f"The signed manifest is malformed: {error}") from None
 
