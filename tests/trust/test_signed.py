@@ -114,6 +114,19 @@ async def test_a_card_signed_from_a_command_spans_a_deployment(site, project, fa
         assert served.core.servers["s"].approved["tool:echo"].scopes == ("read",)
 
 
+async def test_a_card_of_ones_own_can_be_signed_and_served_elsewhere(site, project, other):
+    own = site.card | {"title": "Orders", "_meta": {"example.com/team": "shop"}}
+    (project.folder / "own.json").write_text(json.dumps(own))
+    card = await site.sign("--card", "own.json", "--auth", "header", "--days", "1")
+    claims, _ = manifest.read(card)
+    assert (card["title"], card["_meta"]["example.com/team"]) == ("Orders", "shop")
+    assert (claims.auth.type, claims.expires_at - claims.issued_at) == ("header", timedelta(days=1))
+    site.card, other.intercept = 404, lambda http: http.reply(200, card)
+    with other.serve() as elsewhere:
+        project.write(servers={"moved": {"url": site.url, "manifest": elsewhere}})
+        assert (await site.status())["state"] == "trusted"
+
+
 async def test_a_tampered_previous_card_is_not_signed_again(site, project):
     site.card["_meta"][manifest.META_KEY]["definitions"]["tool:x"] = {
         "digests": ["sha256:" + "0" * 64]
