@@ -34,6 +34,8 @@ async def test_a_call_its_result_and_its_trace(config):
         async with host.run(user="an") as run:
             result = await run.call("crm_echo", {"text": "hi"})
             failed, refused = await run.call("crm_fail"), await run.call("crm_echo", {"text": 1})
+            with pytest.raises(TypeError, match=r"json\.loads"):
+                await run.call("crm_echo", '{"text": "hi"}')
         trace = await run.trace()
         assert [server["state"] for server in host.status()] == ["trusted"]
         with pytest.raises(RuntimeError, match="ended"):

@@ -14,7 +14,6 @@ from mcp.server.mcpserver import (
     Context,
     Elicit,
     ElicitationResult,
-    MCPServer,
     RequestStateSecurity,
     Resolve,
 )
@@ -91,22 +90,21 @@ async def cancel_order(
     return Cancelled(number=number, changed=False)
 
 
-def build(database: str, **auth: Any) -> MCPServer[Query]:
+def build(database: str, **auth: Any) -> serving.Server:
     # Instances that share a key can finish each other's calls. The first seals, and all unseal.
     keys = os.environ.get("ORDERS_STATE_KEYS", "").split()
-    server = MCPServer(
+    server = serving.Server(
         "orders-cancel",
         description="Cancels orders.",
         instructions="Cancels an order that has not shipped, after the user confirms.",
         lifespan=lambda _: connect(database, "canceller"),
         request_state_security=RequestStateSecurity(keys=keys) if keys else None,
-        **serving.options(),
         **auth,
     )
     hints = ToolAnnotations(
         read_only_hint=False, destructive_hint=True, idempotent_hint=True, open_world_hint=False
     )
-    server.add_tool(cancel_order, description=serving.description(cancel_order), annotations=hints)
+    server.add_tool(cancel_order, annotations=hints)
     return server
 
 

@@ -1,4 +1,4 @@
-"""What both servers share: settings from the environment, and the choice of stdio or HTTP."""
+"""What both servers share: a base class, and the choice of stdio or HTTP."""
 
 import argparse
 import os
@@ -8,35 +8,60 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mcp.server.auth.settings import AuthSettings
-from mcp.server.caching import CacheHint
-from mcp.server.mcpserver import MCPServer
+from mcp.server.caching import CacheableMethod, CacheHint
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.transport_security import TransportSecuritySettings
+from mcp.types import CallToolResult, InputRequiredResult, Tool
 
 from lockgate.serverkit import Audit, OAuthVerifier
+from orders.database import Query
 from orders.sample import default_database
 
-_LISTS = ("server/discover", "tools/list", "prompts/list", "resources/templates/list")
+_LISTS: tuple[CacheableMethod, ...] = (
+    "server/discover",
+    "tools/list",
+    "prompts/list",
+    "resources/templates/list",
+)
 
 
-def options() -> dict[str, Any]:
-    """The MCPServer arguments that do not depend on the server or its transport."""
-    return {
-        "version": "1.0.0",
-        "middleware": [Audit()],
-        "log_level": "WARNING",
-        # Definitions change only with a deployment.
-        "cache_hints": dict.fromkeys(_LISTS, CacheHint(ttl_ms=300_000)),
-        "subscriptions": False,
-    }
+class Server(MCPServer[Query]):
+    """The SDK's server, with an audit line for each call and no tolerance for unknown arguments."""
 
+    def __init__(self, name: str, **options: Any) -> None:
+        super().__init__(
+            name,
+            version="1.0.0",
+            middleware=[Audit()],
+            log_level="WARNING",
+            # Definitions change only with a deployment.
+            cache_hints=dict.fromkeys(_LISTS, CacheHint(ttl_ms=300_000)),
+            subscriptions=False,
+            **options,
+        )
 
-def description(tool: Callable[..., Any]) -> str:
-    """The docstring on one line. Python 3.13 indents it unlike 3.11, and clients pin this text."""
-    return " ".join((tool.__doc__ or "").split())
+    async def list_tools(self) -> list[Tool]:
+        tools = await super().list_tools()
+        for tool in tools:
+            # Python 3.13 indents a docstring unlike 3.11, and clients pin this text.
+            tool.description = " ".join((tool.description or "").split())
+            tool.input_schema = tool.input_schema | {"additionalProperties": False}
+        return tools
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], context: Context[Query, Any] | None = None
+    ) -> CallToolResult | InputRequiredResult:
+        # The SDK would drop a misspelt filter, and the answer would hold other customers' orders.
+        for tool in await self.list_tools():
+            known = tool.input_schema["properties"]
+            if tool.name == name and arguments.keys() - known.keys():
+                raise ToolError(f"{name} takes only these arguments: {', '.join(known)}.")
+        return await super().call_tool(name, arguments, context)
 
 
 def serve(
-    build: Callable[..., MCPServer[Any]], *, database_variable: str, scope: str, sessions: bool
+    build: Callable[..., Server], *, database_variable: str, scope: str, sessions: bool
 ) -> None:
     parser = argparse.ArgumentParser(description="Serves stdio, or HTTP if given a port.")
     parser.add_argument("--port", type=int, help="needs ORDERS_URL and ORDERS_ISSUER")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
-from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ResourceNotFoundError, ToolError
 from mcp.types import CallToolResult, Resource, ResourceLink, TextContent, ToolAnnotations
 from pydantic import Field
@@ -87,8 +87,8 @@ def draft_reply(
     )
 
 
-def build(database: str, help: Path = HELP, **auth: Any) -> MCPServer[Query]:
-    class Server(MCPServer[Query]):
+def build(database: str, help: Path = HELP, **auth: Any) -> serving.Server:
+    class Server(serving.Server):
         async def list_resources(self) -> list[Resource]:
             found = await anyio.to_thread.run_sync(articles.read_all, help)
             return [Resource(**_describe(article)) for article in found]
@@ -98,7 +98,6 @@ def build(database: str, help: Path = HELP, **auth: Any) -> MCPServer[Query]:
         description="Read-only customer support: orders and help articles.",
         instructions=INSTRUCTIONS,
         lifespan=lambda _: connect(database, "reader"),
-        **serving.options(),
         **auth,
     )
 
@@ -121,7 +120,7 @@ def build(database: str, help: Path = HELP, **auth: Any) -> MCPServer[Query]:
         raise ResourceNotFoundError("There is no such article. Find one with search_docs.")
 
     for tool in (search_orders, get_order, search_docs):
-        server.add_tool(tool, description=serving.description(tool), annotations=READ_ONLY)
+        server.add_tool(tool, annotations=READ_ONLY)
     server.prompt(title="Draft a reply")(draft_reply)
     return server
 

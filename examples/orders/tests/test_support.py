@@ -65,6 +65,7 @@ async def test_pages_end_without_a_repeat(database):
     ("tool", "arguments", "advice"),
     [
         ("search_orders", {"limit": 51}, "50"),
+        ("search_orders", {"customer_email": "an@example.com"}, "only these arguments: email"),
         ("search_orders", {"cursor": "é!"}, "next_cursor"),
         ("search_orders", {"email": "a\0@b"}, "email"),
         ("search_orders", {"placed_from": "2026-01-02", "placed_before": "2026-01-02"}, "after"),

@@ -63,6 +63,8 @@ class Run:
         Raises ConsentRequired if consent is needed and there is no callback for it, and RpcError
         if the tool is unknown or held back, or the server answers with a protocol error.
         """
+        if isinstance(arguments, str):  # As OpenAI's API hands them over.
+            raise TypeError("The arguments must be a mapping: parse them with json.loads")
         params = {"name": name, "arguments": dict(arguments or {})}
         result = Result(await self._request("tools/call", params))
         if result.code == "consent_required" and self._callbacks.consent is None:
