@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 serve: $(VENV)/.installed
 	$(BIN)/lockgate serve $(ARGS)
 
-test: $(VENV)/.installed-dev tests/node/node_modules
+test: $(VENV)/.installed-dev tests/node/node_modules .cache/huggingface
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -42,3 +42,7 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 tests/node/node_modules: tests/node/package.json
 	if command -v npm >/dev/null; then \
 		cd tests/node && npm install --no-package-lock --no-audit --no-fund && touch node_modules; fi
+
+# The tests download nothing themselves. Without this model, those of embeddings skip.
+.cache/huggingface: | $(VENV)/.installed-dev
+	-$(BIN)/hf download -q --cache-dir $@ Xenova/all-MiniLM-L6-v2 tokenizer.json onnx/model.onnx

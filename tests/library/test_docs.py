@@ -12,7 +12,7 @@ import pytest
 from tests.support.model import MODEL, scripted
 from tests.support.needs import ROOT
 
-TOUR = ROOT / "docs" / "tour.md"
+TOUR = ROOT / "README.md"
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
