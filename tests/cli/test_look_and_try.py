@@ -13,6 +13,7 @@ FORM = {
         "age": {"type": "integer", "minimum": 1},
         "colour": {"type": "string", "enum": ["red", "green"], "default": "red"},
         "sure": {"type": "boolean"},
+        "odd": {"type": "strng"},
         "tags": {"type": "array", "items": {"type": "string", "enum": ["a", "b"]}},
     },
     "required": ["age"],
@@ -31,6 +32,12 @@ def test_status(project):
     shown = project.cli("status").ok().out
     assert shown.splitlines()[1].split()[:4] == ["peer", "trusted", "ready", "2025-11-25"]
     assert "lockgate approve waiting" in shown
+
+
+def test_status_can_retry_a_server(project):
+    [retried, _] = project.cli("status", "--retry", "peer", "--json").ok().json
+    assert retried["health"] == "connected"
+    assert project.cli("status", "--retry", "waiting").status == 3
 
 
 def test_tools(project):
@@ -95,13 +102,15 @@ def test_a_form_on_a_terminal(project):
         ("age:", "30"),
         ("colour (red, green) [red]:", ""),
         ("sure (y/n):", "N"),
+        ("odd:", "x"),
         ("tags (any of a, b", "b, a"),
     ]
     ran = project.on_terminal(
         "call", "peer_ask", "--args", json.dumps({"schema": FORM}), answers=answers
     )
     given = json.loads(ran.ok().out[ran.out.rindex('{"action"') :])
-    assert given["content"] == {"age": 30, "colour": "red", "sure": False, "tags": ["b", "a"]}
+    expected = {"age": 30, "colour": "red", "sure": False, "odd": "x", "tags": ["b", "a"]}
+    assert given["content"] == expected
 
 
 def test_read_and_prompt(project):

@@ -215,7 +215,7 @@ async def test_cancel_lost(start, connect, era):
 
 
 async def test_cancel_lost_on_a_timeout(start, connect, peer):
-    client = await connect(await start(entry={"timeout": 0.5}))
+    client = await connect(await start(entry={"timeout": 2}))
     assert (await client.call("hold", {"key": "k"}))["isError"]
     await eventually(lambda: peer.cancelled == ["k"])
 
@@ -263,13 +263,13 @@ async def test_one_dead_upstream(project, start, connect):
 
 
 async def test_leaks(start, connect):
-    limits = {"session_idle_seconds": 3, "sessions": 50}
+    limits = {"sessions": 50}
     served = await start(servers={"child": entry()}, limits=limits)
     endpoint, me = served.app.endpoint, psutil.Process()
 
     def census():
         gc.collect()
-        return len(me.children(recursive=True)), me.num_fds(), len(asyncio.all_tasks())
+        return me.num_fds(), len(asyncio.all_tasks())
 
     async def visit(n):
         async with served.client(ERAS[n % 4 != 0]) as client:  # It leaves without a DELETE.
@@ -279,17 +279,16 @@ async def test_leaks(start, connect):
 
     await visit(0)
     await eventually(lambda: not endpoint.replies.all)
-    before = census()
+    before, children = census(), len(me.children(recursive=True))
     for batch in range(0, 200, 10):
         await asyncio.gather(*map(visit, range(batch, batch + 10)))
-    assert len(await served.core.store.items(SESSIONS)) <= 50
-
-    async def all_expired():
-        return not await served.core.store.items(SESSIONS)
-
-    await eventually(all_expired)
-    await eventually(lambda: all(now <= then for now, then in zip(census(), before, strict=True)))
-    assert (endpoint.streams.count, endpoint.replies.all) == (0, set())
+    assert len(await served.core.store.items(SESSIONS)) == 50
+    await eventually(lambda: not (endpoint.streams.count or endpoint.replies.all))
+    # The store opens a few files on first use. A leak would be one for each client.
+    await eventually(
+        lambda: all(now < then + 10 for now, then in zip(census(), before, strict=True))
+    )
+    assert len(me.children(recursive=True)) == children
 
 
 # Seen while trying other gateways

@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+import re
+import time
 from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
 import uvicorn
+from msgspec.structs import replace
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from lockgate.gateway import server
-from lockgate.gateway.app import App
+from lockgate.gateway import asgi, server
+from lockgate.gateway.app import ROUTES, App
+from lockgate.gateway.sessions import SESSIONS
 from lockgate.protocol import messages, versions
 from lockgate.protocol.errors import RpcError
 from tests.support.clients import ERAS, HttpClient
@@ -138,6 +142,9 @@ async def test_bad_input_is_named_and_harms_no_other_call(start, connect, peer, 
             await client.request(method, params)
         assert refused.value.code == -32602, (method, params, refused.value.message)
     assert (await verdict(client, b"{}", {"Content-Type": "text/plain"}))[0] == 415
+    saved = b"\xef\xbb\xbf" + json.dumps(client.message("tools/list"), indent=1).encode() + b"\r\n"
+    mirrored = {"Mcp-Method": "tools/list", "MCP-Protocol-Version": client.version}
+    assert (await verdict(client, saved, mirrored))[:2] == (200, None)
     peer.release("k")
     assert await other == "k"
 
@@ -188,6 +195,59 @@ async def test_host_and_origin(start, connect):
         assert response.headers["Access-Control-Allow-Headers"] == "mcp-method"
     async with client.http.get(f"{served.base}/metrics", headers=asking) as response:
         assert response.status == 403  # A listed origin gets the MCP endpoint and nothing else.
+
+
+def _echo_of_the_scope(app):
+    return lambda scope, receive, send: asgi.respond(
+        send, 200, {"from": scope["client"][0], "by": scope["scheme"]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("proxies", "expected"),
+    [
+        ([], ["127.0.0.1", "http"]),
+        (["10.0.0.0/8"], ["127.0.0.1", "http"]),
+        (["127.0.0.0/8"], ["192.0.2.7", "https"]),
+    ],
+)
+async def test_forwarded_headers_count_only_from_a_trusted_proxy(
+    start, monkeypatch, proxies, expected
+):
+    monkeypatch.setitem(ROUTES, "echo", f"{__name__}:_echo_of_the_scope")
+    served = await start(gateway={"trusted_proxies": proxies})
+    forwarded = {"X-Forwarded-For": "198.51.100.1, 192.0.2.7", "X-Forwarded-Proto": "https"}
+    async with aiohttp.request("GET", f"{served.base}/echo", headers=forwarded) as response:
+        assert list((await response.json()).values()) == expected
+
+
+async def test_an_offer_of_http_2_does_not_lose_the_body(start, connect):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    client = await connect(await start(), headers=offer)
+    for _ in range(2):
+        assert (
+            json.loads(await client.text("echo", {"a": "\nUpgrade: h2c"}))["a"] == "\nUpgrade: h2c"
+        )
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_missing_scope_is_a_challenge(project, start, connect, era):
+    served = await start(no_auth=False, entry={"tools": {"echo": {"caller_scopes": ["notes"]}}})
+    served.key = (await project.acli("key", "create", "--no-scopes", "--json")).json["secret"]
+    with pytest.raises(RpcError) as refused:
+        await (await connect(served, era)).call("echo")
+    assert refused.value.status == 403
+    assert 'error="insufficient_scope", scope="notes"' in refused.value.headers["WWW-Authenticate"]
+
+
+async def test_a_challenge_leads_to_the_resource_metadata(start, peer):
+    served = await start(no_auth=False, identity={"issuer": peer.url})
+    async with aiohttp.request("POST", served.url) as response:
+        [address] = re.findall('resource_metadata="([^"]+)"', response.headers["WWW-Authenticate"])
+    async with aiohttp.request("GET", address, headers={"Origin": "https://a.example"}) as response:
+        document = await response.json()
+        assert response.headers["Access-Control-Allow-Origin"] == "*"
+    assert (document["resource"], document["authorization_servers"]) == (served.url, [peer.url])
 
 
 async def test_every_verb_needs_the_key_but_the_probes_do_not(start, connect):
@@ -286,6 +346,37 @@ async def test_sessions_are_capped_at_the_cost_of_whoever_has_most(start, connec
     assert statuses == [200, 404, 404, 200, 200]
     with pytest.raises(RpcError, match="limited to 65536 bytes"):
         await connect(served, "legacy", capabilities={"experimental": {"a": "x" * 70_000}})
+
+
+async def test_a_session_is_renewed_by_use_and_expires_without(start, connect):
+    served = await start()
+    client, store = await connect(served, "legacy"), served.core.store
+    id = client.headers["Mcp-Session-Id"]
+
+    async def leave(seconds):
+        session = replace(await store.get(SESSIONS, id), expires=time.time() + seconds)
+        await store.put(SESSIONS, id, session, expires=session.expires)
+        await store.publish("resync", {})
+
+    await leave(600)
+    await client.request("ping")
+    assert (await store.get(SESSIONS, id)).expires > time.time() + 3000
+    await leave(-1)
+    assert (await verdict(client, client.message("ping")))[0] == 404
+
+
+async def test_an_error_in_place_of_an_answer(start, connect):
+    def refuse(method, params):
+        raise RpcError(-1, "The user said no")
+
+    served = await start(entry={"may_ask": ["elicitation", "sampling"]})
+    able = {"elicitation": {}, "sampling": {}}
+    client = await connect(served, "legacy", capabilities=able, answer=refuse)
+    assert json.loads(await client.text("ask")) == {"action": "cancel"}
+    assert (await client.call("write"))["isError"]
+    sample = {"method": "sampling/createMessage", "params": {"messages": [], "maxTokens": 1}}
+    with pytest.raises(RpcError, match="The user said no"):
+        await client.call("ask", {"question": sample})
 
 
 async def test_a_question_that_nobody_answers_is_withdrawn(start, connect):

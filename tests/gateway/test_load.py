@@ -103,3 +103,19 @@ async def test_a_call_that_outlasts_the_drain_is_told_so(start, connect, peer):
     await eventually(lambda: peer.cancelled == ["k"])
     async with client.http.get(f"{served.base}/readyz") as response:
         assert response.status == 503
+
+
+async def test_a_second_signal_does_not_wait(project, peer, stack):
+    servers = {"peer": {"url": peer.url, "prefix": ""}}
+    await project.write(servers=servers, limits={"drain_seconds": 3600}).aapprove()
+    served = await asyncio.to_thread(stack.enter_context, project.serve())
+    client = await stack.enter_async_context(served.client())
+    stream, call = await client.listen(), client.start(client.call("hold", {"key": "k"}))
+    await eventually(lambda: peer.held)
+    served.process.send_signal(signal.SIGINT)
+    await stream
+    served.process.send_signal(signal.SIGINT)
+    with pytest.raises(RpcError, match="outcome is unknown"):
+        await call
+    assert await asyncio.to_thread(served.process.wait) == 130
+    assert "Traceback" not in served.log.read_text()

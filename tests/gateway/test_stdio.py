@@ -42,7 +42,9 @@ def test_a_pipe_of_requests_gets_every_answer_and_nothing_else(project):
         new.message("tools/call", {"name": "echo"}, id=4),
         new.message("subscriptions/listen", {"notifications": {"toolsListChanged": True}}, id=5),
     ]
-    ran = project.run("--trace", "stdio", stdin="\r\n\r\n".join(map(json.dumps, lines))).ok()
+    ran = project.run(
+        "--trace", "stdio", stdin="\ufeff" + "\r\n\r\n".join(map(json.dumps, lines))
+    ).ok()
     answers = {it["id"]: it["result"] for it in map(json.loads, ran.out.splitlines()) if "id" in it}
     assert sorted(answers) == [1, 2, 3, 4, 5]
     assert answers[2]["protocolVersion"] == "2025-06-18"

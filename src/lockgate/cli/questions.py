@@ -44,7 +44,9 @@ async def _fill(name: str, field: Json, required: bool) -> Any:
         label += f" ({hint})"
     if (default := field.get("default")) is not None:
         label += f" [{('yes' if default else 'no') if type(default) is bool else default}]"
-    check = schemas.checker(field)
+    # No answer would pass a broken schema, so there the server is left to judge.
+    broken = schemas.broken({"name": "form", "inputSchema": {"type": "object", "allOf": [field]}})
+    check = schemas.checker({} if broken else field)
     while True:
         typed = (await prompts.ask(f"{label}:", otherwise=_OTHERWISE)).strip()
         if not typed and (default is not None or not required):

@@ -6,6 +6,7 @@ load, since they are what frees it.
 """
 
 import asyncio
+import codecs
 import secrets
 from collections.abc import Awaitable, Callable
 
@@ -135,7 +136,7 @@ class Endpoint:
         headers, limits = visit.headers, self._core.config.limits
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise refusal(415, "not_json", "The Content-Type must be application/json")
-        message = wire.loads(body, limits.json_depth)
+        message = wire.loads(body.removeprefix(codecs.BOM_UTF8), limits.json_depth)
         visit.id = id = messages.id_of(message)
         kind = messages.kind(message)
         if self._trace:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import re
 import socket
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from lockgate.gateway.app import App
 from lockgate.protocol.errors import LockgateError
 
+_UPGRADE = re.compile(rb"\nupgrade: h2c", re.IGNORECASE)
 _BACKLOG = 2048
 _IDLE_SECONDS = (
     90  # Longer than balancers keep a connection, so that they are the ones to close it.
@@ -94,6 +96,10 @@ class _Protocol(HttpToolsProtocol):
         self._close_if_idle()
 
     def data_received(self, data: bytes) -> None:
+        if (self.cycle is None or self.cycle.response_complete) and b"h2c" in data:
+            # Java's client offers HTTP/2 unasked, and the parser would then skip the body.
+            head, gap, body = data.partition(b"\r\n\r\n")
+            data = _UPGRADE.sub(b"\nIgnored: h2c", head) + gap + body
         super().data_received(data)
         if self.cycle is not None and self.cycle.scope is self.scope:  # The headers are in.
             self._room = self._max

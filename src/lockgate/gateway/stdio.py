@@ -5,6 +5,7 @@ Nothing but messages reaches the output. When the input ends, the requests under
 """
 
 import asyncio
+import codecs
 import contextlib
 import io
 import os
@@ -146,7 +147,7 @@ class Door:
             return
         limits, id = self._core.config.limits, None
         try:
-            message = wire.loads(line, limits.json_depth)
+            message = wire.loads(line.removeprefix(codecs.BOM_UTF8), limits.json_depth)
             id = messages.id_of(message)
             if self._trace:
                 self._trace("client ->", self._core.masker.value(message))
