@@ -7,6 +7,7 @@ import typer
 
 from lockgate.cli import output
 from lockgate.cli.context import AsAgent, AsJson, Locked, caller_of, open_core
+from lockgate.host.findings import failing
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.text import command, one_line
 from lockgate.protocol.wire import Json
@@ -47,6 +48,8 @@ async def status(
             with output.progress(f"Connecting to {retry}"):
                 await core.pool.retry(core.servers.named(retry))
         servers = core.status(caller_of(core, agent))
+        for failure in await failing(core.store, core.config):
+            output.problem(failure, "Discovery")
     if as_json:
         return output.document(servers)
     if not servers:
