@@ -37,8 +37,8 @@ def path(tmp_path):
 def test_an_edit_changes_only_its_own_lines_and_leaves_a_backup(path, newline):
     path.write_bytes(before := TEXT.replace("\n", newline).encode("utf-8-sig"))
     draft = ConfigDraft(path)
-    draft.remove_server("a")
-    draft.add_server("c.d", Entry(command="c", env={"T": "${T:-x}"}))
+    draft.remove_servers("a")
+    draft.add_servers({"c.d": Entry(command="c", env={"T": "${T:-x}"})})
     draft.save()
     expected = "# Mine.\n" + TEXT[TEXT.index("# About b") :].replace('"a", ', "")
     expected += '\n[servers."c.d"]\ncommand = "c"\nenv = { T = "${T:-x}" }\n'
@@ -58,15 +58,15 @@ def test_other_spellings_of_a_table(path, text):
     path.write_text(text)
     draft = ConfigDraft(path)
     entry = Entry(command='"\\\x1b\x7f\n😀', tools={"a b": ToolRule(enabled=False)})
-    draft.add_server("c", entry)
-    draft.remove_server("a")
+    draft.add_servers({"c": entry})
+    draft.remove_servers("a")
     assert draft.settings.servers == {"b": Entry(command="b"), "c": entry}
     assert "# Kept." in draft.text
 
 
 def test_a_file_that_does_not_parse_or_has_changed_is_left_alone(path):
     draft = ConfigDraft(path)
-    draft.remove_server("a")
+    draft.remove_servers("a")
     path.write_text("[servers")
     with pytest.raises(ConfigError, match="changed meanwhile"):
         draft.save()
@@ -80,7 +80,7 @@ def test_a_link_and_its_files_mode_survive(path):
     path.chmod(0o640)
     (link := path.with_name("link.toml")).symlink_to(path)
     draft = ConfigDraft(link)
-    draft.remove_server("b")
+    draft.remove_servers("b")
     draft.save()
     assert link.is_symlink()
     assert "servers.b" not in path.read_text()

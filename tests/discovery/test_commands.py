@@ -163,3 +163,21 @@ def real_url():
     port = processes.free_port()
     with processes.listening([sys.executable, "-c", SERVER, port], port):
         yield f"http://127.0.0.1:{port}/mcp"
+
+
+def test_plain_http_beyond_this_machine_is_the_users_choice(project, save):
+    snippet = {"servers": {"lan": {"url": "http://lan.example/mcp", "timeout": "60"}}}
+    project.write()
+    assert "pass --allow-http" in project.cli("add", json.dumps(snippet)).err
+    for words in (
+        [json.dumps(snippet), "--allow-http"],
+        [save(project.folder / "a.json", snippet)],
+    ):
+        assert "allow_http = true" in project.cli("add", "--dry-run", *words).ok().out
+
+
+def test_a_sites_url_gives_what_it_publishes_or_the_fault(project, site):
+    assert project.cli("discover", site.url, "--json").ok().json == []
+    site.pages["/.well-known/mcp.json"] = card("com.example/a", "nowhere")
+    ran = project.cli("discover", site.url, "--json")
+    assert (ran.status, ran.json, "`remotes[0].url`" in ran.err) == (1, [], True)

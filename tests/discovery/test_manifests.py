@@ -131,3 +131,10 @@ def test_contradictions(fields, cause):
     claims = claims_of(card("com.example/crm", "https://crm.example/mcp") | fields)
     found = contradiction(claims, LIVE, ["find"])
     assert cause in found if cause else found is None
+
+
+async def test_only_a_site_that_is_inside_may_name_a_private_endpoint(site, manifests):
+    endpoint = f"http://127.0.0.1:{free_port()}/mcp"
+    assert await manifests.vouches(Site(site.url), endpoint)
+    with pytest.raises(ServerError, match="loopback address"):
+        await manifests.vouches(Site(site.url, written=False), endpoint)

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from lockgate.host import approval
+from lockgate.host.findings import failing
 from lockgate.host.request import Request
 from lockgate.model.caller import Caller
 from tests.support.fakes import Fake, tool
@@ -41,8 +42,8 @@ async def test_a_published_server_reaches_agents_without_a_restart(project, site
         assert await client.text("crm_echo", {"text": "hello"}) == "hello"
 
         site.pages[CATALOG] = lambda _: (503, {}, b"")
-        failures = await eventually(lambda: served.core.sources.failures)
-        assert failures[site.domain].code == "manifest_unavailable"
+        (failure,) = await eventually(lambda: failing(served.core.store, served.core.config))
+        assert (failure.code, failure.endpoint) == ("manifest_unavailable", site.url + CATALOG)
         assert await client.text("crm_echo", {"text": "still"}) == "still"
 
 

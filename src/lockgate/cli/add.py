@@ -21,15 +21,16 @@ from lockgate.discovery import pastes
 from lockgate.discovery.adding import Additions, secret_prefix, secrets_of
 from lockgate.discovery.finder import preferred
 from lockgate.discovery.found import Found
-from lockgate.discovery.takeover import with_folder
+from lockgate.discovery.takeover import as_in_editor
 from lockgate.host import pins
 from lockgate.model.caller import OWNER
 from lockgate.model.candidate import Candidate, inputs_in
+from lockgate.model.entry import Entry
 from lockgate.model.server import endpoint_of
 from lockgate.net import urls
-from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.errors import ConfigError, ServerError
 from lockgate.protocol.text import command, one_line
-from lockgate.store import SECRETS
+from lockgate.store import SECRETS, Tx
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
@@ -57,6 +58,9 @@ async def add(
     header: Annotated[
         list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="For a URL; repeatable.")
     ] = None,
+    allow_http: Annotated[
+        bool, typer.Option("--allow-http", help="Let its URL be plain http:// beyond this machine.")
+    ] = False,
     agent: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Give it to this agent or editor; repeatable."),
@@ -79,7 +83,7 @@ async def add(
     given = pairs(inputs, "=", "--input")
     extra = pairs(env, "=", "--env"), pairs(header, ":", "--header")
     async with open_core() as core:
-        chosen = [_with(one, *extra) for one in await _find(core, thing, via)]
+        chosen = [_with(one, *extra, allow_http) for one in await _find(core, thing, via)]
         if name is not None and len(chosen) > 1:
             raise typer.BadParameter(f"--name is for one server, and this holds {len(chosen)}")
         check_inputs(given, chosen)
@@ -96,6 +100,9 @@ async def add(
         for candidate in chosen:
             answers = await ask_inputs(candidate, given, dry_run=dry_run)
             names.append(_add(additions, _here(candidate, draft.path), answers, name))
+        for entry in additions.added.values():
+            _check_url(entry, config)
+        additions.apply()
         for one in agents:
             servers = dict.fromkeys((*main.settings.agents[one].servers, *names))
             main.set_agent(one, servers=list(servers))
@@ -132,7 +139,7 @@ async def remove(
             remedy = "Remove it in the console." if by_hand else f"Run `{command('deny', name)}`."
             raise ConfigError("not_in_file", problem, remedy=remedy)
         draft = ConfigDraft(Path(server.declared.source))
-        draft.remove_server(name)
+        draft.remove_servers(name)
         if dry_run:
             output.line(draft.diff())
             return
@@ -176,8 +183,12 @@ async def ask_inputs(
 
 async def save(core: "Core", additions: Additions) -> None:
     """Secrets first, so that a running gateway never sees an entry without its own."""
-    for key, value in additions.secrets.items():
-        await core.store.put(SECRETS, key, value)
+
+    def keep(tx: Tx) -> None:
+        for key, value in additions.secrets.items():
+            tx.put(SECRETS, key, value)
+
+    await core.store.write(keep)
     additions.draft.save()
 
 
@@ -239,12 +250,16 @@ def _read_stdin() -> str:
     raise ConfigError("paste_invalid", f"The input {problem}", stage="locate")
 
 
-def _with(candidate: Candidate, env: dict[str, str], headers: dict[str, str]) -> Candidate:
+def _with(
+    candidate: Candidate, env: dict[str, str], headers: dict[str, str], allow_http: bool
+) -> Candidate:
     form = candidate.form
     assert form  # _find has raised for a candidate without one.
     if (env and form.url) or (headers and form.command):
         raise typer.BadParameter("--env is for a command, and --header for a URL")
     form = structs.replace(form, env=form.env | env, headers=form.headers | headers)
+    if allow_http and form.url:
+        form = structs.replace(form, allow_http=True)
     used = {name for _, template in templates(form) for name in inputs_in(template)}
     inputs = tuple(one for one in candidate.inputs if one.name in used)
     return structs.replace(candidate, form=form, inputs=inputs)
@@ -254,7 +269,7 @@ def _here(candidate: Candidate, file: Path) -> Candidate:
     """A command that names something in this folder must go on running in it."""
     source, form = candidate.sources[0], candidate.form
     if source.vector == "config":
-        return with_folder(candidate)
+        return as_in_editor(candidate)
     if source.vector != "paste" or not form or not form.command or form.cwd:
         return candidate
     words = [*form.args, form.command] if re.search(r"[\\/]", form.command) else form.args
@@ -274,10 +289,17 @@ def _add(
     if name and added != name:
         remedy = f"Choose another, or run `{command('remove', name)}`."
         raise ConfigError("name_taken", f"A server is already named {name}", remedy=remedy)
-    url = additions.draft.settings.servers[added].url
-    if url and not variables(url):
-        urls.parse(url)
     return added
+
+
+def _check_url(entry: Entry, config: Config) -> None:
+    """Refuse now what could never be connected to."""
+    if entry.url and not variables(entry.url):
+        try:
+            urls.check_url(entry.url, config.rules, allow_http=entry.allow_http)
+        except ServerError as error:
+            remedy = error.remedy.replace("set `allow_http = true`", "pass --allow-http")
+            raise ConfigError(error.code, error.message, stage="locate", remedy=remedy) from None
 
 
 def _project_file(config: Config) -> Path:

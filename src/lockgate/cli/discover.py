@@ -42,7 +42,7 @@ async def discover(
         finder = finder_of(core)
         with output.progress("Looking"):
             if where:
-                found = await look(finder, where)
+                found = await look(finder, where, published=True)
             else:
                 found = Found.of([finder.files(Path.cwd()), await core.sources.cycle()])
                 found.candidates = merged(found.candidates)
@@ -68,10 +68,10 @@ def finder_of(core: "Core") -> Finder:
     return Finder(core.config, core.manifests, core.servers.secrets)
 
 
-async def look(finder: Finder, thing: str) -> Found:
+async def look(finder: Finder, thing: str, *, published: bool = False) -> Found:
     if os.path.isfile(thing):  # noqa: PTH113 (Path.is_file raises for a paste as long as a snippet)
         return finder.file(Path(thing).absolute())
-    return await finder.locate(thing)
+    return await finder.locate(thing, published=published)
 
 
 def finish(found: Found) -> None:

@@ -69,7 +69,7 @@ async def install(
     async with open_core() as core:
         lists = [_List(file.path, table) for file in files for table in file.tables]
         work = _Install(core, editor, lists, dry_run)
-        await work.include(server or [], takeover.home_table(editor, files))
+        work.include(server or [], takeover.home_table(editor, files))
         if not (yes or dry_run or prompts.interactive()) and work.has_candidates:
             problem = "There is no terminal on which to approve the servers"
             raise ConfigError("no_terminal", problem, remedy="Look with --dry-run; pass --yes.")
@@ -136,14 +136,12 @@ class _Install:
         others = {name for name, it in core.servers.items() if it.declared.scope != "user"}
         self._additions = Additions(draft, core.servers.secrets, others)
 
-    async def include(self, names: list[str], home: tuple[Path, Table]) -> None:
+    def include(self, names: list[str], home: tuple[Path, Table]) -> None:
         """An editor that has no servers of its own starts with all of the user's."""
         core = self._core
         names = [core.servers.named(name).name for name in names]
-        new = not any(
-            it.editor == self._editor.id for it in (await core.store.items(RECEIPTS)).values()
-        )
-        starts_empty = new and not self.has_candidates
+        installed = any(len(it.table.names) > len(it.table.candidates) for it in self._lists)
+        starts_empty = not installed and not self.has_candidates
         if starts_empty and not names and self._editor.id not in core.agents:
             names = list(self._draft.settings.servers)
         if names or starts_empty:
@@ -156,7 +154,7 @@ class _Install:
         for one in self._lists:
             project = one.table.project
             suffix = Path(project).name if project else self._editor.id
-            for candidate in map(takeover.with_folder, one.table.candidates):
+            for candidate in map(takeover.as_in_editor, one.table.candidates):
                 name = candidate.name
                 if why := candidate.problem or (None if candidate.enabled else "it is disabled"):
                     self._stays(name, why)
@@ -168,6 +166,7 @@ class _Install:
                 except ConfigError as error:
                     self._stays(name, f"{error.message} {error.remedy}".strip())
                     self.failed = True
+        self._additions.apply()
 
     async def try_out(self, yes: bool) -> None:
         """Declare the servers and have them approved. Those that fail are taken out again."""
@@ -184,9 +183,7 @@ class _Install:
                     self.failed = True
         finally:
             self._draft.reread()  # A review may have pinned a version in it.
-            unused = [
-                key for name in set(additions.added) - working for key in additions.withdraw(name)
-            ]
+            unused = additions.withdraw(additions.added.keys() - working)
             self._draft.save()
             for key in unused:
                 await core.store.delete(SECRETS, key)
@@ -257,7 +254,8 @@ class _Install:
                 c for t in tables if t.keys == one.table.keys for c in t.candidates
             ]
             for old in one.table.candidates:
-                if old not in now and one.moving.pop(old.name, None):
+                if old.name in one.moving and old not in now:
+                    del one.moving[old.name]
                     self._stays(old.name, "it was edited meanwhile")
 
     def _stays(self, name: str, why: str) -> None:

@@ -12,7 +12,7 @@ import re
 import shutil
 import tempfile
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,21 +74,20 @@ class ConfigDraft(Draft):
         self.before = _text_or_nothing(self.path)
         self._become(self.before)
 
-    def add_server(self, name: str, entry: Entry) -> None:
-        self._become(toml_put(self.text, ("servers", name), msgspec.to_builtins(entry)))
+    def add_servers(self, entries: Mapping[str, Entry]) -> None:
+        self._become(_toml_update(self.text, ("servers",), msgspec.to_builtins(dict(entries))))
 
-    def remove_server(self, name: str) -> None:
-        self._become(toml_cut(self.text, ("servers",), [name])[0])
+    def remove_servers(self, *names: str) -> None:
+        self._become(toml_cut(self.text, ("servers",), names)[0])
         for agent, table in self.settings.agents.items():
-            if name in table.servers:
-                self.set_agent(agent, servers=[one for one in table.servers if one != name])
+            if set(names) & set(table.servers):
+                self.set_agent(agent, servers=[one for one in table.servers if one not in names])
 
     def set_agent(self, name: str, **values: Any) -> None:
-        if name not in self.settings.agents:
-            self._become(toml_put(self.text, ("agents", name), values))
-            return
-        for key, value in values.items():
-            self._become(toml_put(self.text, ("agents", name, key), value))
+        if name in self.settings.agents:
+            self._become(_toml_update(self.text, ("agents", name), values))
+        else:
+            self._become(_toml_update(self.text, ("agents",), {name: values}))
 
     def remove_agent(self, name: str) -> None:
         self._become(toml_cut(self.text, ("agents",), [name])[0])
@@ -123,16 +122,20 @@ def toml_table(keys: Sequence[str], values: Json) -> str:
 
 def toml_put(text: str, keys: Sequence[str], value: Any, spelled: str | None = None) -> str:
     """Set a value. A new table goes at the end, as `spelled` if that is given."""
+    return _toml_update(text, keys[:-1], {keys[-1]: value}, spelled)
 
+
+def _toml_update(text: str, path: Sequence[str], values: Json, spelled: str | None = None) -> str:
     def change(document: Any) -> None:
-        for key in keys[:-1]:
+        for key in path:
             document = document.setdefault(key, {})
-        document[keys[-1]] = value
+        for key, value in values.items():
+            document[key] = value
 
     plain = text.replace("\r\n", "\n")
-    if type(value) is dict:
+    if tables := [toml_table([*path, k], v) for k, v in values.items() if type(v) is dict]:
         gap = "" if not plain or plain.endswith("\n\n") else "\n" if plain[-1] == "\n" else "\n\n"
-        plain += gap + (spelled or toml_table(keys, value)).replace("\r\n", "\n")
+        plain += gap + (spelled or "\n".join(tables)).replace("\r\n", "\n")
     return _checked(text, plain, change)
 
 

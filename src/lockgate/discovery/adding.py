@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from msgspec import structs
 
@@ -15,54 +16,59 @@ from lockgate.model.entry import Entry
 
 
 class Additions:
-    """Servers on their way into one file. Store `secrets` before saving the draft."""
+    """Servers on their way into one file, and the secrets that must be stored before them."""
 
-    def __init__(self, draft: ConfigDraft, stored: Mapping[str, str], taken: Collection[str] = ()):
+    def __init__(self, draft: ConfigDraft, stored: Mapping[str, str], others: Collection[str]):
+        """`others` are the names that are declared elsewhere."""
         self.draft = draft
+        self.added: dict[str, Entry] = {}
         self.secrets: dict[str, str] = {}
-        self.added: list[str] = []
-        self._stored = stored
-        self._taken = taken  # Names that another file declares.
+        self._known = ChainMap(self.secrets, dict(stored))
+        self._taken = {*draft.settings.servers, *others}
+        self._names: dict[Hashable, list[str]] = {}
+        for name, entry in draft.settings.servers.items():
+            if entry.enabled and name not in others:
+                self._names.setdefault(_essence(entry, self._known), []).append(name)
 
     def add(
         self,
         candidate: Candidate,
         answers: Mapping[str, str],
-        names: Iterable[str],
+        wanted: Sequence[str],
         *,
         reuse: bool = True,
     ) -> str:
-        """The server's name in the file: that of an equal entry, else the first of `names` that
-        is free, else the last with a number."""
-        wanted = list(names)
+        """The server's name in the file: that of an equal entry, else the first wanted one that
+        is free, else the last with a number. Without `reuse`, only a wanted name will do."""
         numbered = (f"{wanted[-1]}-{number}" for number in itertools.count(2))
-        servers = self.draft.settings.servers
-        free = (n for n in itertools.chain(wanted, numbered) if n not in (*servers, *self._taken))
-        name, secrets = next(free), dict[str, str]()
-        entry = entry_for(candidate, answers, name, {**self._stored, **self.secrets}, secrets)
-        same = self._essence(entry, secrets)
-        for known, other in servers.items():
-            usable = (reuse or known in wanted) and other.enabled and known not in self._taken
-            if usable and self._essence(other, {}) == same:
-                return known
-        self.draft.add_server(name, entry)
-        self.secrets |= secrets
-        self.added.append(name)
+        name = next(one for one in itertools.chain(wanted, numbered) if one not in self._taken)
+        secrets: dict[str, str] = {}
+        entry = entry_for(candidate, answers, name, self._known, secrets)
+        equal = self._names.setdefault(_essence(entry, self._known.new_child(secrets)), [])
+        if known := next((one for one in equal if reuse or one in wanted), None):
+            return known
+        equal.append(name)
+        self._taken.add(name)
+        self.added[name] = entry
+        self.secrets.update(secrets)
         return name
 
-    def withdraw(self, name: str) -> list[str]:
-        """Take back a server that was added here. Returns the secrets that only it needed."""
-        entry = self.draft.settings.servers[name]
-        self.draft.remove_server(name)
-        self.added.remove(name)
-        return [key for key in secrets_of(entry) if self.secrets.pop(key, None) is not None]
+    def apply(self) -> None:
+        """Put what was added into the draft."""
+        if self.added:
+            self.draft.add_servers(self.added)
 
-    def _essence(self, entry: Entry, new: Mapping[str, str]) -> Hashable:
-        """What must agree for two editors to share an entry, whatever its secrets are called."""
-        known = {**self._stored, **self.secrets, **new}
-        entry = literals.restore(entry, known)
-        off = frozenset(name for name, rule in entry.tools.items() if not rule.enabled)
-        return identity(entry), entry.only_tools, off
+    def withdraw(self, names: Collection[str]) -> list[str]:
+        """Take back servers that were added here. Returns the secrets that only they needed."""
+        self.draft.remove_servers(*names)
+        read = {key for name in names for key in secrets_of(self.added.pop(name))}
+        return [key for key in read if self.secrets.pop(key, None) is not None]
+
+
+def _essence(entry: Entry, secrets: Mapping[str, str]) -> Hashable:
+    """What must agree for two editors to share an entry, whatever its secrets are called."""
+    off = frozenset(name for name, rule in entry.tools.items() if not rule.enabled)
+    return identity(literals.restore(entry, secrets)), entry.only_tools, off
 
 
 def entry_for(

@@ -69,9 +69,13 @@ def scan(editor: Editor, folder: Path) -> tuple[list[EditorFile], list[LockgateE
 
 def read(path: Path, editor: Editor, project: Path | None) -> EditorFile:
     text = read_text(path)
-    document = parse(text, str(path), toml=path.suffix == ".toml")
+    document = parse(text, str(path), toml=is_toml(path))
     source = Source("config", str(path), "", editor.id or None, str(project) if project else None)
     return EditorFile(editor, path, text, tables(document, editor, source))
+
+
+def is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
 
 
 def parse(text: str, place: str, *, toml: bool = False) -> Json:

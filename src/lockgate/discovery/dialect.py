@@ -132,7 +132,7 @@ def _fields(raw: Any) -> _Fields:
         raw.pop(name, None)
         if values:
             raw[name] = values[0]
-    return msgspec.convert({k: v for k, v in raw.items() if v is not None}, _Fields)
+    return msgspec.convert({k: v for k, v in raw.items() if v is not None}, _Fields, strict=False)
 
 
 def _entry(fields: _Fields, editor: Editor, source: Source) -> Entry:
@@ -163,6 +163,7 @@ def _entry(fields: _Fields, editor: Editor, source: Source) -> Entry:
 def _local(fields: _Fields, translate: "_Translator") -> Entry:
     command = fields.command
     if isinstance(command, str):
+        command = command.strip()
         # Cursor takes a whole command line here. A path with a space in it is not one.
         is_line = not fields.args and re.match(r"[\w.-]+\s", command)
         command = split_command(command) if is_line else [command]

@@ -172,7 +172,7 @@ def _informal(loose: _Loose, raw: Json, source: Source, prefix: str) -> list[Can
     for key, url, kind in places:
         if url:
             url = escape(_absolute(url, source.place, prefix + key))
-            entry = Entry(url=url, transport="sse" if kind == "sse" else "auto")
+            entry = Entry(url=url, transport="sse" if kind.strip().lower() == "sse" else "auto")
             return [structs.replace(found, form=entry, via="remote")]
     raise malformed(source.place, f"it has no `{prefix}url`, `endpoint` or `transport.endpoint`")
 

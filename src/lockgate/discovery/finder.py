@@ -52,18 +52,20 @@ class Finder:
             files, errors = configs.scan(editor, folder)
             parts.append(Found([one for file in files for one in file.candidates], errors))
         found = Found.of(parts)
-        errors = {str(error): error for error in found.errors}  # Some editors share a file.
-        return Found(found.candidates, list(errors.values()))
+        once = {str(error): error for error in found.errors}  # Some editors share a file.
+        return Found(found.candidates, list(once.values()))
 
-    async def locate(self, text: str) -> Found:
-        """The servers that a paste stands for. It never reads a file."""
-        text = text.removeprefix("\ufeff").strip()
+    async def locate(self, text: str, *, published: bool = False) -> Found:
+        """The servers that a paste stands for. It never reads a file.
+
+        `published`: a site's bare URL stands only for what the site lists, never for itself."""
+        text = text.removeprefix("\ufeff").replace("\xa0", " ").strip()  # As web pages indent.
         if pastes.is_link(text):
             return Found(pastes.link(text))
         if pastes.is_snippet(text):
             return Found(pastes.snippet(text))
         if re.match(r"(?i)https?://", text):
-            return await self._url(text)
+            return await self._url(text, published)
         if listing := _LISTING.fullmatch(text):
             return await self._listing(listing[1], listing[2] or "latest")
         if _FILE.fullmatch(text):
@@ -75,8 +77,8 @@ class Finder:
     def file(self, path: Path) -> Found:
         """Every entry of a config file or a saved manifest, duplicates included."""
         text, place = read_text(path), str(path)
-        document = configs.parse(text, place, toml=path.suffix == ".toml")
-        if path.suffix == ".toml" and (path.name == "lockgate.toml" or "servers" in document):
+        document = configs.parse(text, place, toml=configs.is_toml(path))
+        if configs.is_toml(path) and (path.name == "lockgate.toml" or "servers" in document):
             return Found(configs.own(parse(text, place).servers, place, None))
         if documents.is_manifest(document):
             return Found(documents.saved(document, Source("well_known", place)))
@@ -122,21 +124,25 @@ class Finder:
         best = {ways[0].name: preferred(ways) for matched in listings for ways in matched}
         return Found(list(best.values()), [], client.site, client.fresh_for())
 
-    async def _url(self, url: str) -> Found:
+    async def _url(self, url: str, published: bool) -> Found:
         pasted = pastes.url(url)
         if "${" in url:
             return Found([pasted])
         parsed, visit = urls.parse(url), self._visit(url, retry=False)
         if re.search(r"/\.well-known/|\.json$|/server-card$", parsed.path):
             return await visit.document()
-        if parsed.path == "/" and not parsed.query and (site := await visit.domain()).candidates:
-            return site
+        site = Found()
+        if parsed.path == "/" and not parsed.query:
+            site = await visit.domain()
+            if site.candidates or published:
+                return site
         # A card only adds to what the user wrote, so having none is no failure.
-        for one in (await visit.endpoint()).candidates:
-            if one.form and one.form.url and one.form.url.rstrip("/") == url.rstrip("/"):
-                sources = (*one.sources, *pasted.sources)
-                return Found([structs.replace(one, sources=sources)])
-        return Found([pasted])
+        card = await visit.endpoint()
+        faults = [one for one in (*site.errors, *card.errors) if one.code == "manifest_invalid"]
+        for one in card.candidates:
+            if one.form and one.form.url == url:
+                return Found([structs.replace(one, sources=one.sources + pasted.sources)], faults)
+        return Found([pasted], faults)
 
     async def _listing(self, name: str, version: str) -> Found:
         # In order, and a failure ends it: a name that a private registry may hold must not be

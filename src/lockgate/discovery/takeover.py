@@ -25,6 +25,8 @@ from lockgate.discovery.configs import Table
 from lockgate.discovery.editors import Editor, Keys
 from lockgate.model.candidate import Candidate
 from lockgate.model.entry import Entry
+from lockgate.net import urls
+from lockgate.protocol.errors import ServerError
 from lockgate.protocol.wire import Json
 from lockgate.store import Table as StoreTable
 
@@ -82,9 +84,11 @@ def entry_name(table: Table) -> str:
     return next(name for name in names if name not in table.names)
 
 
-def with_folder(candidate: Candidate) -> Candidate:
-    """The candidate, still running in the folder where its editor would have started it."""
+def as_in_editor(candidate: Candidate) -> Candidate:
+    """The candidate as its editor runs it: in the same folder, or over the same plain HTTP."""
     form, project = candidate.form, candidate.sources[0].project
+    if form and form.url and _is_plain_and_far(form.url):
+        return structs.replace(candidate, form=structs.replace(form, allow_http=True))
     if not form or not form.command:
         return candidate
     paths = {"cwd": form.cwd or ".", "env_file": form.env_file or ""}
@@ -130,7 +134,7 @@ class Takeover:
         # A backup inside a project could be committed, secrets and all.
         outside = data_folder() / "backups" / f"{_digest(str(path))[:12]}-{path.name}"
         self.draft = edit.Draft(path, None if path in editors.user_files(editor) else outside)
-        self._toml = path.suffix == ".toml"
+        self._toml = configs.is_toml(path)
         self._document = configs.parse(self.draft.text, str(path), toml=self._toml)
         if receipt is None:
             exists = path.exists()
@@ -178,6 +182,14 @@ class Takeover:
         cut = edit.toml_cut if self._toml else jsonc.cut
         self.draft.text, spelled = cut(self.draft.text, keys, names)
         return spelled
+
+
+def _is_plain_and_far(url: str) -> bool:
+    try:
+        parsed = urls.parse(url)
+    except ServerError:
+        return False
+    return parsed.scheme == "http" and not parsed.loopback
 
 
 def _digest(text: str) -> str:

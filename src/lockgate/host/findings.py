@@ -7,7 +7,6 @@
 
 import itertools
 from collections.abc import Collection, Iterable
-from typing import Literal
 
 from msgspec import Struct
 
@@ -16,11 +15,11 @@ from lockgate.discovery import pastes
 from lockgate.discovery.found import identity
 from lockgate.host.records import ENTRIES, FOUND
 from lockgate.model.entry import Entry
-from lockgate.model.server import Declared, Scope
-from lockgate.store import Tx
+from lockgate.model.server import Declared, Failure, Scope
+from lockgate.store import Store, Table, Tx
 
-# While some documents are still to come; with some that failed; or all of it.
-Extent = Literal["early", "partial", "whole"]
+# Why a source's last look failed, by "CONFIG_FILE\nPLACE".
+FAILURES = Table("source_failure", Failure)
 
 
 class Listed(Struct, frozen=True):
@@ -35,7 +34,8 @@ class Report(Struct, frozen=True):
     place: str
     scope: Scope
     listed: list[Listed]
-    extent: Extent
+    early: bool  # Some of its documents are still to come.
+    failure: Failure | None
 
 
 def record(tx: Tx, config: Config, places: Collection[str], reports: Iterable[Report]) -> None:
@@ -49,15 +49,20 @@ def record(tx: Tx, config: Config, places: Collection[str], reports: Iterable[Re
         ours.get(key.partition(" ")[0], {})[key] = one
     holders = {identity(one.entry): key for own in ours.values() for key, one in own.items()}
     holders |= {identity(entry): "" for entry in by_hand.values()}
+    failures: dict[str, Failure | None] = {
+        key: None for key in tx.items(FAILURES, prefix) if key.removeprefix(prefix) not in ours
+    }
     taken = {*by_hand, *(one.name for one in before.values())}
 
     for report in (report for report in reports if report.place in ours):
         old = ours[report.place]
-        new = ours[report.place] = {} if report.extent == "whole" else dict(old)
+        new = ours[report.place] = dict(old) if report.early or report.failure else {}
+        if not report.early:
+            failures[prefix + report.place] = report.failure
         for it in report.listed:
             own_key = f"{report.place} {it.name}"
             key = holders.setdefault(identity(it.entry), own_key)
-            if key in old and report.extent != "early":
+            if key in old and not report.early:
                 name = old[key].name
             elif key == own_key and key not in old:
                 taken.add(name := _free(it.name, taken))
@@ -65,6 +70,11 @@ def record(tx: Tx, config: Config, places: Collection[str], reports: Iterable[Re
                 continue
             new[key] = Declared(name, it.entry, key, report.scope, folder, it.inside)
 
+    for key, failure in failures.items():
+        if failure:
+            tx.put(FAILURES, key, failure)
+        else:
+            tx.delete(FAILURES, key)
     after = {key: one for own in ours.values() for key, one in own.items()}
     for key, one in before.items():
         if key not in after or after[key].name != one.name:
@@ -72,6 +82,11 @@ def record(tx: Tx, config: Config, places: Collection[str], reports: Iterable[Re
     for key, one in after.items():
         if one != before.get(key):
             tx.put(FOUND, prefix + one.name, one)
+
+
+async def failing(store: Store, config: Config) -> list[Failure]:
+    """What went wrong at each domain and registry whose last look, by any process, failed."""
+    return list((await store.items(FAILURES, f"{config.main_file}\n")).values())
 
 
 def _free(listed: str, taken: Collection[str]) -> str:

@@ -21,7 +21,7 @@ from lockgate.discovery.finder import Finder, preferred
 from lockgate.discovery.found import Found, canonical
 from lockgate.discovery.manifests import Site
 from lockgate.host.breaker import Breaker
-from lockgate.host.findings import Extent, Listed, Report, record
+from lockgate.host.findings import Listed, Report, record
 from lockgate.host.server import Server
 from lockgate.model.candidate import Candidate
 from lockgate.model.server import Failure, Handshake, Scope
@@ -58,11 +58,6 @@ class Sources:
         self._wake = asyncio.Event()
         self._reports: list[Report] = []
         self._writing = asyncio.Lock()
-
-    @property
-    def failures(self) -> dict[str, Failure]:
-        """The sources whose last look failed, wholly or in part."""
-        return {place: it.breaker.failure for place, it in self._sources.items() if it.breaker}
 
     async def run(self) -> None:
         """Keep every source fresh, until cancelled."""
@@ -170,8 +165,9 @@ class Sources:
         listed = await asyncio.gather(
             *(self._listed(preferred(w), found.site) for w in ways.values())
         )
-        extent: Extent = "early" if early else "partial" if found.errors else "whole"
-        self._reports.append(Report(source.place, source.scope, [*filter(None, listed)], extent))
+        failure = Failure.of(found.errors[0]) if found.errors else None
+        usable = [one for one in listed if one]
+        self._reports.append(Report(source.place, source.scope, usable, early, failure))
         # Sources that answer together share a write, since each makes every roster load again.
         async with self._writing:
             if self._reports:
