@@ -44,6 +44,7 @@ async def test_a_published_server_reaches_agents_without_a_restart(project, site
         site.pages[CATALOG] = lambda _: (503, {}, b"")
         (failure,) = await eventually(lambda: failing(served.core.store, served.core.config))
         assert (failure.code, failure.endpoint) == ("manifest_unavailable", site.url + CATALOG)
+        assert "manifest_unavailable" in (await project.acli("status")).err
         assert await client.text("crm_echo", {"text": "still"}) == "still"
 
 
