@@ -112,13 +112,15 @@ async def test_the_backlog_is_bounded_in_bytes_and_closing_writes_it(place):
 
 
 @only_sqlite
-async def test_the_work_of_a_commit_does_not_grow_with_the_log(place):
+async def test_the_work_of_a_commit_or_a_run_s_timeline_does_not_grow_with_the_log(place):
     store, steps = await place.open(), []
     log = await place.log(store)
     for number in range(12_000):
-        log.add(record(run=str(number)))
+        log.add(record(run=str(number), caller="an", server="crm"))
     await log.flush()
-    await store.write(lambda tx: tx.sql._db.set_progress_handler(lambda: steps.append(1), 100))
+    for lane in (store.write, store.report):
+        await lane(lambda tx: tx.sql._db.set_progress_handler(lambda: steps.append(1), 100))
+    assert len((await log.query(Filter(run="1", caller="an", server="crm"))).items) == 1
     await log.commit(record(call="1", outcome="sent", run="1"))
     await log.commit(record(call="1", run="1"))
     assert len(steps) * 100 < 5000

@@ -62,7 +62,9 @@ def condition(
     mask = marks = 0
     for facet, name in wanted.names.items():
         code = columns.hash(name)
-        terms.append(f"{facet} = ?")
+        # A run is short, but SQLite does not know that. The plus keeps it from other indexes.
+        plus = "+" if wanted.run is not None and facet != "run" else ""
+        terms.append(f"{plus}{facet} = ?")
         params.append(code)
         if sql.dialect == "sqlite" and facet in rows.FACETS:
             mask |= rows.mark(facet, rows.MARK_MASK)

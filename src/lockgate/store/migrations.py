@@ -48,6 +48,7 @@ _FIRST = """
 # SQLite's indexes are paid for by the gateway's own CPU, so there `marks` stands in for most.
 _FIRST_SQLITE = """
     CREATE INDEX audit_by_caller ON audit (caller, shown, id, marks);
+    CREATE INDEX audit_by_server ON audit (server, shown, id, marks);
     CREATE INDEX audit_by_marks ON audit (shown, id, marks);
 """
 _FIRST_POSTGRES = """
