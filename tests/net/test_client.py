@@ -50,12 +50,13 @@ async def test_one_socket_carries_many_requests(net):
     "answer",
     [
         CHUNKED + b"2\r\nhe\r\n3\r\nllo\r\n0\r\nContent-Encoding: gzip\r\n\r\n",
+        CHUNKED + b'2 ;a="b"\r\nhe\r\n3  \r\nllo\r\n0\r\n\r\n',
         b"HTTP/1.0 200 OK\r\n\r\nhello",
         b"HTTP/1.1 103 Early Hints\r\nContent-Encoding: gzip\r\n\r\n" + reply(b"hello"),
         reply(gzip.compress(b"hello"), Content_Encoding="gzip"),
         reply(zlib.compress(b"hello"), Content_Encoding="deflate"),
     ],
-    ids=["chunked", "until closed", "after 103", "gzip", "deflate"],
+    ids=["chunked", "extensions", "until closed", "after 103", "gzip", "deflate"],
 )
 async def test_every_framing_reads_the_same_a_byte_at_a_time(net, answer):
     async def drip(_, writer):
@@ -75,12 +76,17 @@ async def test_every_framing_reads_the_same_a_byte_at_a_time(net, answer):
         (b"HTTP/1.1 200 OK\r\nX: " + b"x" * 300_000, "bad_response"),
         (b"HTTP/1.1 100 Continue\r\n\r\n" * 20_000, "bad_response"),
         (reply(b"x", Transfer_Encoding="chunked"), "bad_response"),
+        (CHUNKED.replace(b"chunked", b"gzip, chunked") + b"1\r\nx\r\n0\r\n\r\n", "bad_response"),
+        (CHUNKED.replace(b"1.1", b"1.0") + b"1\r\nx\r\n0\r\n\r\n", "bad_response"),
+        (reply(b"xy", content_length=1), "bad_response"),
+        (reply(X="folded\r\n line"), "bad_response"),
+        (reply(status="099") + reply(), "bad_response"),
         (reply(b"not gzip at all", Content_Encoding="gzip"), "bad_response"),
         (reply(gzip.compress(b"hello")[:-4], Content_Encoding="gzip"), "bad_response"),
         (reply(b"hello")[:-1], "disconnected"),
         (CHUNKED + b"1\r\nx\r\n", "disconnected"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 async def test_a_broken_answer_is_never_taken_for_a_whole_one(net, answer, code):
     async with Peer(says(answer)) as peer:
@@ -94,10 +100,15 @@ async def test_an_unasked_answer_is_not_given_to_the_next_caller(net):
         assert [(await get(client, peer.url)).body for _ in range(2)] == [b"mine", b"theirs"]
 
 
-@pytest.mark.parametrize("value", ["a\r\nEvil: 1", "a\n", "\0", "\ud83d"])
-async def test_a_header_cannot_end_its_line(net, value):
+@pytest.mark.parametrize(
+    "headers",
+    [{"X": value} for value in ("hunter2\r\nEvil: 1", "a\n", "\0", "\ud83d")]
+    + [{name: "1"} for name in ("", "Content-Length ", "Authorization: hunter2", " X", "X\n")],
+)
+async def test_a_header_is_one_line_with_one_name(net, headers):
     async with Peer() as peer:
-        error = await failure(get(net.client(peer.url), peer.url, headers={"X": value}))
+        error = await failure(get(net.client(peer.url), peer.url, headers=headers))
+    assert "hunter2" not in str(error)
     assert (error.code, error.may_have_run, peer.received) == ("header_invalid", False, b"")
 
 

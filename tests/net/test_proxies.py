@@ -35,9 +35,10 @@ def test_no_proxy(case, url, no_proxy, direct):
     assert (proxy_for(parse(url), environ) is None) == direct
 
 
-def test_a_proxy_that_cannot_be_used_is_not_bypassed():
+@pytest.mark.parametrize("proxy", ["socks5://an:hunter2@proxy.test", "an:hunter2@proxy..test"])
+def test_a_proxy_that_cannot_be_used_is_not_bypassed(proxy):
     with pytest.raises(ServerError, match="ALL_PROXY") as caught:
-        proxy_for(parse("https://a.test"), {"ALL_PROXY": "socks5://an:hunter2@proxy.test"})
+        proxy_for(parse("https://a.test"), {"ALL_PROXY": proxy})
     assert "hunter2" not in str(caught.value)
 
 

@@ -1,6 +1,9 @@
+import asyncio
 import base64
 import hashlib
+import socket
 import ssl
+import threading
 
 import pytest
 import trustme
@@ -98,3 +101,36 @@ async def test_a_bad_ca_file_is_named(tmp_path, content):
     client = make_net().client("https://nowhere.invalid", ca_file=str(tmp_path / "bad.pem"))
     with pytest.raises(ConfigError, match=r"bad\.pem"):
         await get(client, "https://nowhere.invalid")
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+@pytest.mark.parametrize("framing", [b"", b"Content-Length: 301000\r\n"], ids=["none", "length"])
+def test_a_slow_reader_gets_all_of_an_answer_after_which_the_server_hangs_up(
+    tmp_path, loop, framing
+):
+    def serve():
+        with serving(OURS).tls.wrap_socket(listener.accept()[0], server_side=True) as sock:
+            sock.recv(9999)
+            sock.sendall(b"HTTP/1.1 200 OK\r\n" + framing + b"\r\n" + bytes(300_000))
+            paused.wait(60)
+            sock.sendall(bytes(1000))
+
+    async def read_late():
+        served, net = asyncio.create_task(asyncio.to_thread(serve)), make_net()
+        client = net.client(url, ca_file=str(tmp_path / "ca.pem"))
+        response = await client.request("GET", url, {})
+        await eventually(lambda: any(link._paused for link in client._pool.links))
+        paused.set()
+        await served
+        await asyncio.sleep(0.05)  # Time for the end of the stream to overtake the reader.
+        try:
+            return await response.read(1 << 20)
+        finally:
+            await net.close()
+
+    OURS.cert_pem.write_to_path(tmp_path / "ca.pem")
+    factory, paused = pytest.importorskip(loop).new_event_loop, threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+        with asyncio.Runner(loop_factory=factory) as runner:
+            assert len(runner.run(read_late())) == 301_000

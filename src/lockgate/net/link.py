@@ -27,6 +27,8 @@ class Link(asyncio.Protocol):
         self.proxy = proxy
         self._pool = pool
         self._parser = httptools.HttpResponseParser(self)
+        # Space may precede a chunk's extensions (RFC 9112, section 7.1.1).
+        self._parser.set_dangerous_leniencies(lenient_spaces_after_chunk_size=True)
         self._response: Response | None = None
         self._overhead = 0  # Bytes since the last that were body.
         self._reusable = False
@@ -54,6 +56,10 @@ class Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._pool.links.add(self)
+        # While paused, a TLS transport reads ahead, and uvloop's drops what it has not decrypted
+        # when it meets the end of the stream. So it must stop at the first such byte.
+        if limit_read_ahead := getattr(transport, "set_read_buffer_limits", None):
+            limit_read_ahead(high=1, low=0)
 
     def data_received(self, data: bytes) -> None:
         self.heard = True
@@ -97,10 +103,18 @@ class Link(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         assert self._response
-        if (status := self._parser.get_status_code()) >= 200:
+        status, headers = self._parser.get_status_code(), self._response.headers
+        if coding := headers.get("transfer-encoding"):
+            # We offer no other coding, and HTTP/1.0 has none at all (RFC 9112, section 6.1).
+            codings = {name.strip() for name in coding.lower().split(",")}
+            if codings != {"chunked"} or self._parser.get_http_version() == "1.0":
+                raise ValueError("a body whose end or coding is in doubt")
+        if status >= 200:
             self._response.start(status)
+        elif status >= 100:
+            headers.clear()
         else:
-            self._response.headers.clear()
+            raise ValueError("no such status")
 
     def on_body(self, data: bytes) -> None:
         assert self._response

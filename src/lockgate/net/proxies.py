@@ -1,9 +1,10 @@
 """Which proxy, if any, the environment names for a URL."""
 
 import base64
+import os
 from collections.abc import Mapping
 from ipaddress import ip_network
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from msgspec import Struct
 
@@ -34,7 +35,7 @@ def proxy_for(url: Url, environ: Mapping[str, str]) -> Proxy | None:
         parts = urlsplit(value if "://" in value else f"http://{value}")
         if parts.scheme != "http" or not parts.hostname:
             raise ValueError
-        port = parts.port or 80
+        host, port = parts.hostname.encode("idna").decode(), parts.port or 80
     except ValueError:
         raise ServerError(
             "proxy_failed",
@@ -43,9 +44,10 @@ def proxy_for(url: Url, environ: Mapping[str, str]) -> Proxy | None:
             remedy=f"Change it, or add {url.host} to NO_PROXY.",
         ).never_ran() from None
     if parts.username is None:
-        return Proxy(parts.hostname, port, variable)
-    login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
-    return Proxy(parts.hostname, port, variable, f"Proxy-Authorization: Basic {login}\r\n")
+        return Proxy(host, port, variable)
+    pair = unquote_to_bytes(os.fsencode(f"{parts.username}:{parts.password or ''}"))
+    login = base64.b64encode(pair).decode()
+    return Proxy(host, port, variable, f"Proxy-Authorization: Basic {login}\r\n")
 
 
 def _exempts(pattern: str, url: Url) -> bool:

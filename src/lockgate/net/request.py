@@ -1,5 +1,7 @@
 """A request as bytes."""
 
+import functools
+import re
 from collections.abc import Mapping
 
 from lockgate.net.proxies import Proxy
@@ -12,7 +14,8 @@ _DEFAULTS = {
     "user-agent": f"User-Agent: lockgate/{__version__}",
     "accept-encoding": "Accept-Encoding: identity",
 }
-_FRAMING = ("content-length", "transfer-encoding", "connection", "upgrade", "expect")
+_FRAMING = ("content-length", "transfer-encoding", "te", "connection", "upgrade", "expect")
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.1.
 
 
 def encode(
@@ -21,12 +24,12 @@ def encode(
     """Of two headers whose names differ only in case, the later is sent."""
     lines = {"host": f"Host: {url.authority}", **_DEFAULTS}
     for name, value in headers.items():
-        if (key := name.lower()) not in _FRAMING:
+        if not (key := _key(name)):  # Not quoted: it may be a whole line, with its secret.
+            raise _invalid("A header's name is empty, or has a space, a colon or the like", url)
+        if not value.isprintable() and not value.replace("\t", " ").isprintable():
+            raise _invalid(f"The {name} header holds a line break or an invisible character", url)
+        if key not in _FRAMING:
             lines[key] = f"{name}: {value}"
-    text = "".join(lines.values())
-    if not text.isprintable() and not text.replace("\t", " ").isprintable():
-        problem = "A header holds a character that a header cannot carry"
-        raise ServerError("header_invalid", problem, endpoint=url.origin).never_ran()
     if body or method == "POST":
         lines["content-length"] = f"Content-Length: {len(body)}"
     fields = "\r\n".join(lines.values())
@@ -34,3 +37,12 @@ def encode(
     origin, login = (url.origin, proxy.header) if proxy and url.scheme == "http" else ("", "")
     head = f"{method} {origin}{url.path}{url.query} HTTP/1.1\r\n{fields}\r\n{login}\r\n"
     return head.encode() + body
+
+
+@functools.lru_cache(maxsize=256)
+def _key(name: str) -> str | None:
+    return name.lower() if _TOKEN.fullmatch(name) else None
+
+
+def _invalid(problem: str, url: Url) -> ServerError:
+    return ServerError("header_invalid", problem, endpoint=url.origin).never_ran()
