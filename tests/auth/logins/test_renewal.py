@@ -5,6 +5,8 @@ import sys
 import pytest
 from aiohttp import web
 
+from lockgate.auth.logins import records
+from lockgate.net import dial
 from tests.auth.logins.desk import failure, open_desk, target_of
 from tests.support import needs
 from tests.support.processes import eventually
@@ -153,9 +155,7 @@ async def test_an_outage_keeps_the_tokens_however_long_it_lasts(desk, server, ta
 @pytest.mark.parametrize(
     ("status", "error"), [(400, "invalid_grant"), (401, "invalid_client"), (403, None), (404, None)]
 )
-async def test_a_refused_refresh_needs_a_sign_in_and_is_not_repeated(
-    desk, server, target, status, error
-):
+async def test_a_refused_refresh_needs_a_sign_in(desk, server, target, status, error):
     async def refuse():
         return refusal(error, status)
 
@@ -169,6 +169,72 @@ async def test_a_refused_refresh_needs_a_sign_in_and_is_not_repeated(
         assert len(server.grants("refresh_token")) == 1
     server.intercept = None
     await desk.login(target)
+    assert await desk.call(target) == "an@server"
+
+
+def lose_answers(server, how):
+    """The provider grants each refresh, and `how` makes what the client gets instead."""
+
+    async def intercept(request):
+        if request.path != "/v9/mint":
+            return None
+        server.token(request)
+        return how(request)
+
+    server.intercept = intercept
+
+
+def hang_up(request):
+    request.raw.transport.abort()
+    return web.Response()
+
+
+@pytest.mark.parametrize("how", [hang_up, lambda _: web.Response(text='{"access_to')])
+async def test_a_refresh_whose_answer_is_lost_is_not_repeated(desk, server, target, how):
+    lose_answers(server, how)
+    await desk.age(target, 4000)
+    for _ in range(2):
+        await failure(desk.call(target), "needs_login")
+        server.intercept = None
+        await desk.age(target, 0)
+    assert len(server.grants("refresh_token")) == 1
+    await desk.login(target)
+    await desk.age(target, 4000)
+    assert await desk.call(target) == "an@server"
+
+
+async def test_a_refresh_whose_process_died_is_not_repeated(desk, server, target):
+    await desk.age(target, 4000)
+    slot = records.slot_of(desk.store, target, "")
+    before = await desk.store.get(records.TOKENS, slot)
+    await desk.call(target)
+    # What is left when the answer was never saved, and the lease has run out.
+    await desk.store.put(records.TOKENS, slot, before)
+    await failure(desk.call(target), "needs_login")
+    assert len(server.grants("refresh_token")) == 1
+
+
+async def test_a_refresh_that_never_left_is_tried_again(desk, server, target, monkeypatch):
+    async def offline(*_):
+        raise ConnectionRefusedError
+
+    await desk.age(target, 4000)
+    with monkeypatch.context() as patch:
+        patch.setattr(dial, "connect", offline)
+        await failure(desk.call(target), "connect_failed")
+    await desk.age(target, 0)
+    assert await desk.call(target) == "an@server"
+
+
+async def test_a_token_that_does_not_rotate_outlives_a_lost_answer(desk, server, target):
+    server.refreshable = False  # No new refresh token comes, so the first stays in force.
+    await desk.age(target, 4000)
+    await desk.call(target)
+    lose_answers(server, hang_up)
+    await desk.age(target, 4000)
+    await failure(desk.logins.credentials(lambda: target, "").headers(), "disconnected")
+    server.intercept = None
+    await desk.age(target, 0)
     assert await desk.call(target) == "an@server"
 
 

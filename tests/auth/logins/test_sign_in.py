@@ -289,3 +289,16 @@ async def test_logout_revokes_both_tokens_and_forgets_the_registration(desk, ser
     await failure(desk.call(target), "needs_login")
     await desk.login(target)
     assert len(server.asked("/register")) == 2
+
+
+@pytest.mark.parametrize(
+    ("oauth", "named"),
+    [
+        ({"issuer": "id.example", "client_id": "mine"}, "issuer"),
+        ({"client_secret": "hunter2"}, "client_id"),
+        ({"authorize_params": {"state": "mine"}}, "state"),
+    ],
+)
+async def test_a_wrong_setting_is_named_and_not_left_to_another_try(desk, server, oauth, named):
+    error = await failure(desk.begin(target_of(server.url, oauth=oauth)), "config_invalid")
+    assert named in error.message

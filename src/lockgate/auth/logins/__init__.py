@@ -73,19 +73,14 @@ class Logins:
         """The tokens in use, for masking. `on_secrets` is called when they change."""
         return self._keeper.secrets
 
-    def credentials(
-        self,
-        target: Callable[[], Target],
-        owner: str,
-        scopes: Callable[[], tuple[str, ...]] = tuple,
-    ) -> Credentials:
+    def credentials(self, target: Callable[[], Target], owner: str) -> Credentials:
         """`target` is asked on every request, so a replaced header needs no new connection."""
         return Bearer(
             target,
             owner,
             self.store,
             self._keeper,
-            lambda current: self._adapter(current, owner, scopes()),
+            lambda current: self._adapter(current, owner),
             self.limits.refresh_early_seconds,
         )
 
@@ -200,11 +195,7 @@ class Logins:
         await self._keeper.close()
 
     async def _adapter(
-        self,
-        target: Target,
-        owner: str,
-        scopes: tuple[str, ...] = (),
-        client_metadata_url: str | None = None,
+        self, target: Target, owner: str, client_metadata_url: str | None = None
     ) -> "Adapter":
         # In a thread, so that other servers' calls go on meanwhile.
         await asyncio.to_thread(importlib.import_module, "lockgate.auth.logins.sdk")
@@ -217,7 +208,7 @@ class Logins:
         return Adapter(
             target,
             slot_of(self.store, target, owner),
-            (*scopes, *self.scopes_of(target)),
+            self.scopes_of(target),
             self.store,
             web,
         )

@@ -56,10 +56,8 @@ class Keeper:
         (self._stale.discard if changes == self._changes else self._stale.add)(slot)
         recent = self._secrets.get(slot, [])
         if tokens and tokens not in recent:
-            self._secrets[slot] = [
-                *recent[-1:],
-                tokens,
-            ]  # Calls with the last one may be in flight.
+            # Calls with the last ones may still be in flight.
+            self._secrets[slot] = [*recent[-1:], tokens]
             self._on_secrets()
         return tokens
 

@@ -46,7 +46,8 @@ FLOWS = Table("login_flow", str, secret=True)
 WANTED = Table("login_wanted", Wanted, secret=True)
 ATTEMPTS = Table("login_attempt", Attempt)
 PORTS = Table("login_port", int)  # In the redirect URI that a slot's client was registered with.
-BY_SLOT: tuple[Table[Any], ...] = (TOKENS, WANTED, PORTS)
+SENT = Table("login_sent", float)  # `issued_at` of the tokens whose refresh token has been sent.
+BY_SLOT: tuple[Table[Any], ...] = (TOKENS, WANTED, PORTS, SENT)
 
 
 def digest(*values: object) -> str:

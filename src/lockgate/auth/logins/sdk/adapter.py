@@ -58,7 +58,7 @@ class Adapter:
         self._target = target
         self._slot = slot
         self._scopes = scopes
-        self._storage = Storage(store, slot)
+        self._store = store
         self._web = web
 
     async def issuer(self) -> str:
@@ -108,10 +108,10 @@ class Adapter:
         scopes = (*target.oauth.scopes, *demanded, *self._scopes)
         app = OAuthApp(
             IMPLEMENTATION["title"],
-            store=self._storage,
+            store=Storage(self._store, self._slot),
             client_metadata_url=target.oauth.client_metadata_url or None,
             server_settings={target.url: settings_of(target, scopes)},
-            steps=Steps(),
+            steps=Steps(self._store, self._slot),
             http_client_factory=self._web.client,
         )
         return app.auth(target.url, user_id=self._slot)
@@ -132,9 +132,9 @@ class Adapter:
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except OAuthError as error:
-            raise self._translate(error) from None
-        except ValueError as error:
+        except (OAuthError, ValueError) as error:
+            if isinstance(error, OAuthError) and error.reason != "invalid_settings":
+                raise self._translate(error) from None
             problem = f"The server's [oauth] table cannot be used: {error}"
             raise ConfigError("config_invalid", problem, stage="login") from None
 

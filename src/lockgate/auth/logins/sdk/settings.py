@@ -20,6 +20,10 @@ _ASSERTION_SECONDS = 300
 def settings_of(target: Target, scopes: Sequence[str]) -> ServerSettings:
     """With no `scopes`, a person is asked for those that the server suggests. Raises ValueError."""
     oauth, machine = target.oauth, target.entry.auth == "client_credentials"
+    if oauth.issuer and not oauth.issuer.lower().startswith(("https://", "http://")):
+        raise ValueError("`issuer` is a URL, and begins with https://")
+    if (oauth.client_secret or oauth.private_key) and not oauth.client_id:
+        raise ValueError("a secret or a key takes a `client_id`")
     client = None
     if oauth.client_id and oauth.issuer:
         client = RegisteredClient(

@@ -1,6 +1,7 @@
 """Where Lockgate's rules differ from the SDK's."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,8 +17,15 @@ from mcp.client.oauth import (
     Tokens,
 )
 
+from lockgate.auth.logins.sdk.once import refresh_once
+from lockgate.store import Store
+
 
 class Steps(OAuthSteps):
+    def __init__(self, store: Store, slot: str) -> None:
+        self._store = store
+        self._slot = slot
+
     async def select_scopes(self, ctx: StepContext, discovery: Discovery, /) -> list[str]:
         """Some providers give no refresh token without `offline_access`, whoever chose the rest."""
         scopes = await super().select_scopes(ctx, discovery)
@@ -50,8 +58,9 @@ class Steps(OAuthSteps):
 
     async def refresh(self, ctx: StepContext, tokens: Tokens, /, **params: str | None) -> Tokens:
         """A 4xx is a refusal. A 5xx, 408 or 429 is an outage, however long it lasts."""
+        refresh = functools.partial(super().refresh, ctx, tokens, **params)
         try:
-            return await super().refresh(ctx, tokens, **params)
+            return await refresh_once(self._store, self._slot, tokens, refresh)
         except OAuthError as error:
             status = error.response.status_code if error.response else 0
             if 400 <= status < 500 and status not in (408, 429):
