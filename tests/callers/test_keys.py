@@ -99,7 +99,7 @@ async def test_there_is_one_first_key_ever(keys, replica):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"user": ""}, {"user": "a\nb"}, {"agent": ""}, {"scopes": ["a b"]}, {"expires": 1}],
+    [{"user": " "}, {"user": "a\nb"}, {"agent": ""}, {"scopes": ["a b"]}, {"expires": 1}],
     ids=str,
 )
 async def test_a_wrong_key_is_not_made(keys, wrong):

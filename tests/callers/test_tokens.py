@@ -140,6 +140,14 @@ async def test_known_keys_bridge_an_outage(issuer, verifier, impatient):
         await verifier()(issuer.token(US))
 
 
+@pytest.mark.parametrize(
+    "page", [{"status": 302, "headers": {"Location": "/login"}}, {"body": bytes(2 << 20)}]
+)
+async def test_a_web_page_in_place_of_metadata_is_passed_over(issuer, verifier, page):
+    issuer.missing = page
+    assert (await verifier()(issuer.token(US)))["sub"] == "an"
+
+
 async def test_metadata_for_another_issuer_is_not_used(issuer, verifier):
     issuer.metadata["issuer"] = "https://other.example"
     with pytest.raises(ServerError, match="for the issuer"):

@@ -32,6 +32,7 @@ class Issuer:
         self.asked = Counter()
         self.authorization = None
         self.down = False
+        self.missing = {"status": 404}  # The response for any other path.
         self.rotate()
 
     def rotate(self, *, keep=False):
@@ -67,7 +68,7 @@ class Issuer:
                 self.authorization = request.headers.get("Authorization")
                 claims = self.opaque.get((await request.post())["token"])
                 return web.json_response({"active": bool(claims)} | (claims or {}))
-        return web.Response(status=404)
+        return web.Response(**self.missing)
 
 
 @contextlib.asynccontextmanager

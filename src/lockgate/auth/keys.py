@@ -207,7 +207,7 @@ def _put(tx: Tx, key: ApiKey) -> None:
 
 def _validate(key: ApiKey) -> None:
     problem = None
-    if not key.user or key.agent == "":
+    if not key.user.strip() or key.agent == "":
         problem = "A key's user and agent cannot be empty"
     elif any(len(text) > 200 or not text.isprintable() for text in (key.name, key.user)):
         problem = "A key's name and user are at most 200 printable characters"

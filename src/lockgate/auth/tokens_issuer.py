@@ -14,6 +14,9 @@ from lockgate.protocol.wire import Json
 
 T = TypeVar("T")
 
+# Where a provider publishes nothing, it may answer with its login page or its web site.
+_MISSES = ("identity_unavailable", "redirect_refused", "message_too_large")
+
 
 def metadata_urls(issuer: str) -> list[str]:
     """In the order of the specification's "Authorization Server Metadata Discovery"."""
@@ -66,7 +69,7 @@ async def fetch_metadata(client: Client, limits: Limits, issuer: str) -> Json:
                 return document
             misses.append(f"{url}: it names no issuer")
         except ServerError as error:
-            if error.code != "identity_unavailable":  # The host itself is out of reach.
+            if error.code not in _MISSES:  # The host itself is out of reach.
                 raise
             misses.append(f"{url}: {error.message}")
     raise unavailable(f"No metadata was found ({'; '.join(misses)})", issuer)
