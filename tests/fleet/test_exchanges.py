@@ -1,6 +1,7 @@
 """What begins on one replica goes on at another."""
 
 import json
+import threading
 
 import pytest
 
@@ -161,3 +162,14 @@ async def test_reads_stop_when_the_backlog_is_full_and_then_recover(start, conne
     await client.text("peer_echo")
     await audit.flush()
     assert len([it async for it in audit.export() if it.outcome == "ok"]) == len(peer.calls) == 7
+
+
+async def test_a_database_that_hangs_does_not_hang_the_readiness_probe(start, connect, peer):
+    replica, _ = await start(servers={"peer": {"url": peer.url}})
+    client, answer = await connect(replica), threading.Event()
+    stuck = client.start(replica.core.store.read(lambda tx: answer.wait()))
+    try:
+        async with client.http.get(f"{replica.base}/readyz") as response:
+            assert (response.status, stuck.done()) == (200, False)
+    finally:
+        answer.set()

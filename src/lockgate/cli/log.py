@@ -138,7 +138,7 @@ def _line(record: Record) -> output.Text:
         style = "yellow"
     return [
         (f"{when:%Y-%m-%d %H:%M:%S}  ", "dim"),
-        (f"{_cut(record.outcome):<8} ", style),
+        (f"{_cut(record.outcome):<11} ", style),
         (f"{_cut(who)}  ", ""),
         (_cut(what), "bold"),
         ("".join(f"  {_cut(fact)}" for fact in facts if fact), "dim"),

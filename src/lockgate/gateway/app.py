@@ -1,5 +1,6 @@
 """The gateway as an ASGI application. It needs no lifespan, and can be mounted under any prefix."""
 
+import asyncio
 import functools
 import pkgutil
 from typing import Any
@@ -18,6 +19,7 @@ ROUTES = {
     "oauth": "lockgate.gateway.signin:SignIn",
 }
 
+_PROBE_SECONDS = 0.5  # Or a database that hangs would fail every replica's probe.
 _EXPOSED = "Mcp-Session-Id, WWW-Authenticate, Retry-After"
 
 
@@ -80,7 +82,9 @@ class App:
             status, state = 503, "draining"
         elif path == "/readyz":
             try:
-                await self.core.store.ping()
+                await asyncio.wait_for(self.core.store.ping(), _PROBE_SECONDS)
+            except TimeoutError:
+                state = "ok" if self.core.store.reachable else "degraded"
             except StoreUnavailable:
                 # Every replica loses the database at once, and read-only calls still work.
                 state = "degraded"

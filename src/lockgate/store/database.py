@@ -73,7 +73,7 @@ class Lane:
     async def run(self, work: Callable[[Connection], T]) -> T:
         if self._closed:
             raise self._unavailable("it has been closed")
-        if self.stalled:
+        if self._stalled():
             raise self._unavailable("it does not answer")
         try:
             async with asyncio.timeout(STORE_SECONDS) as deadline:
@@ -92,13 +92,13 @@ class Lane:
         self._closed = True
         disconnected = asyncio.wrap_future(self._thread.submit(self._disconnect))
         self._thread.shutdown(wait=False)
-        if not self.stalled:
+        if not self._stalled():
             await asyncio.wait([disconnected], timeout=STORE_SECONDS)
 
-    @property
-    def stalled(self) -> bool:
+    def _stalled(self) -> bool:
+        # A little short of the limit, so that it already holds when the first job is given up on.
         since = self._busy_since
-        return since is not None and time.monotonic() - since > STORE_SECONDS
+        return since is not None and time.monotonic() - since > STORE_SECONDS * 0.95
 
     def _run(self, work: Callable[[Connection], T]) -> T:
         self._busy_since = time.monotonic()

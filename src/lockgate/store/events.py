@@ -78,7 +78,7 @@ class Events:
                         self.away = False
                         log.warning("The store is back")
                         self.deliver([(RESYNC, {})])
-                    self.deliver(await asyncio.wrap_future(lane.start(self._next)))
+                    self.deliver(await lane.run(self._next))
                 except StoreUnavailable as error:
                     if not self.away:
                         log.warning("%s", error)
@@ -89,7 +89,7 @@ class Events:
 
     def _next(self, sql: Connection) -> list[Event]:
         events: list[Event] = []
-        # It returns now and then, so that a process which never closed its store can still exit.
+        # It returns now and then, which shows that the database still answers.
         deadline = time.monotonic() + 1
         while not (events or self._stopped or time.monotonic() > deadline):
             rows = sql.execute(

@@ -109,7 +109,7 @@ class Store:
     @property
     def reachable(self) -> bool:
         """Whether the database answered a moment ago."""
-        return not (self._events.away or self._listener.stalled)
+        return not self._events.away
 
     # Records
 
