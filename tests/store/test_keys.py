@@ -102,6 +102,13 @@ def test_a_rotation_breaks_nothing_on_a_replica_that_has_not_heard_of_it():
     assert long_ago.unseal(behind.seal(b"old", b""), b"") is None
 
 
+def test_revoking_in_a_restored_backup_voids_what_was_sealed_since():
+    now, backup = time.time(), Schedule()
+    since = backup.rotated(now - 20, revoke=False).rotated(now - 10, revoke=False)
+    restored = Sealer(b"root", backup.rotated(now, revoke=True))
+    assert restored.unseal(Sealer(b"root", since).seal(b"spent", b""), b"") is None
+
+
 async def test_revoking_voids_what_was_sealed_everywhere(place):
     here, there = await place.open(), await place.open()
     token, digest = there.seal(b"state", b""), there.digest(b"x")
@@ -121,7 +128,7 @@ async def test_a_sweep_rotates_a_key_that_is_due(place):
     assert (await store.get(SCHEDULE, "")).generation == 0
     await store.put(SCHEDULE, "", Schedule(since=time.time() - SEALING_KEY_SECONDS - 1))
     await store.sweep()
-    assert (await store.get(SCHEDULE, "")).generation == 1
+    assert (await store.get(SCHEDULE, "")).generation > 0
 
 
 async def test_removing_the_root_key_does_not_make_a_new_one(place):

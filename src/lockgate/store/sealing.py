@@ -28,7 +28,8 @@ class Schedule(Struct, frozen=True):
     def rotated(self, now: float, *, revoke: bool) -> "Schedule":
         earlier = self.accepted_until | {self.generation: now + SEALING_KEY_SECONDS}
         kept = {} if revoke else {old: until for old, until in earlier.items() if until > now}
-        return Schedule(self.generation + 1, now, kept)
+        # By the clock, so that even in a restored backup it follows every generation yet used.
+        return Schedule(max(self.generation + 1, int(now)), now, kept)
 
     def accepts(self, generation: int, now: float) -> bool:
         return generation >= self.generation or self.accepted_until.get(generation, 0) > now
