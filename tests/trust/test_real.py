@@ -33,14 +33,14 @@ def test_no_hint_is_raised_and_no_tool_withheld(approved):
 @pytest.mark.parametrize("name", ["everything", "files", "git"])
 async def test_reconnecting_raises_no_alarm(approved, name):
     async with approved.core() as core:
-        server, links = core.servers[name], set()
+        server, lines = core.servers[name], set()
         pinned = {key: it.digest for key, it in server.approved.items()}
         for _ in range(RECONNECTS):
-            link = await core.pool.get(server, OWNER)
-            assert (link.digests, server.held(), server.state) == (pinned, {}, "trusted")
-            links.add(link.id)
-            core.pool.retire(link)
-    assert len(links) == RECONNECTS
+            line = await core.pool.get(server, OWNER)
+            assert (line.digests, server.held(), server.state) == (pinned, {}, "trusted")
+            lines.add(line.id)
+            core.pool.retire(line)
+    assert len(lines) == RECONNECTS
 
 
 def test_they_verify_against_their_lockfile(approved):

@@ -1,5 +1,5 @@
 """The host: it owns the connections and the catalog, and takes every call down one path.
 
-The way in:       servers -> pool -> listing -> pins -> catalog       (approval, for a person)
-The way through:  core -> tools, prompts, resources -> calls -> consent -> sending
+The way in:       servers -> pool -> connecting -> listing -> pins -> catalog   (or approval)
+The way through:  core -> dispatch -> routes -> calls -> consent -> sending
 """

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from lockgate.host import approvals, listing, pins
+from lockgate.host import approvals, connecting, listing, pins
 from lockgate.host.listing import Live
 from lockgate.host.records import RESOURCES, Resources
 from lockgate.host.server import Server
@@ -43,9 +43,19 @@ class Inspection:
     resources: Listing | None
 
     @property
-    def changes(self) -> list[Change]:
+    def drift(self) -> list[Change]:
         """How it differs from the present pin."""
         return definitions.changes(self.server.approved, self.definitions)
+
+    @property
+    def changes(self) -> list[Change]:
+        """What to show a reviewer. An unseen tool that would become read-only counts as new."""
+        shown = {
+            key: it
+            for key, it in self.server.approved.items()
+            if it.reviewed or it.level == "denied" or not _says(it, "readOnlyHint")
+        }
+        return definitions.changes(shown, self.definitions)
 
     @property
     def tls(self) -> tuple[str, ...]:
@@ -78,7 +88,7 @@ async def inspect(
     capabilities = standing.offered(standing.may_ask(declared.entry, level == "trusted"))
     tls = () if any_certificate else _tls(server.pin, origin)
     try:
-        connection = await core.pool.connect(server, server.owner(user), capabilities, tls)
+        connection = await connecting.connect(core, server, server.owner(user), capabilities, tls)
         try:
             live = await listing.read(connection, declared.entry)
             try:
@@ -88,7 +98,7 @@ async def inspect(
         finally:
             await connection.close()
     except LockgateError as error:
-        raise core.pool.placed(error, server) from None
+        raise connecting.placed(core, error, server) from None
     broken = pins.observe(server, live, server.pin).broken
     found = {key: it for key, it in live.definitions.items() if key not in broken}
     if declared.entry.per_user and server.pin and server.pin.launch == launch:
@@ -115,6 +125,8 @@ async def approve(
     digests = definitions.digests(inspection.definitions, old)
     approved = {key: it for key, it in old.items() if it.level == "denied"}
     for key, definition in inspection.definitions.items():
+        if key in old and old[key].digest == digests[key] and _says(old[key], "openWorldHint"):
+            definition = old[key].definition  # It gives flow labels, yet is in no digest or diff.
         if chosen := choices.get(key, old[key].level if key in old else "trusted"):
             approved[key] = Approved(definition, digests[key], chosen)
         elif key in old:
@@ -177,6 +189,10 @@ async def deny(core: "Core", server: Server, *, by: str = OWNER) -> None:
         outcome="denied",
         also=lambda tx: approvals.withdraw(tx, server.key),
     )
+
+
+def _says(approved: Approved, hint: str) -> bool:
+    return standing.hint(approved.definition, hint) is True
 
 
 def _tls(pin: Pin | None, origin: str | None) -> tuple[str, ...]:

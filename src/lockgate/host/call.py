@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from lockgate.host.catalog import Item
+from lockgate.host.catalog import Catalog, Item
 from lockgate.host.request import Request
 from lockgate.host.runs import Run
 from lockgate.host.server import Server
@@ -17,6 +17,18 @@ from lockgate.store import Tx
 
 class Refusal(LockgateError):
     """A call that was not let through, for a reason that the model can act on."""
+
+
+class Outdated(Refusal):
+    """The terms on which a call was admitted changed while it waited."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "call_outdated",
+            "The config or an approval changed while this call waited, so it was not sent.",
+            stage="admit",
+            remedy="Make the call again.",
+        )
 
 
 class Route(Struct, kw_only=True):
@@ -37,17 +49,23 @@ class Round(Struct, frozen=True, omit_defaults=True):
     expires: float = 0
     number: int = 0
     asked: str = ""  # What Lockgate asked: consent, flow or login. Empty: the server asked.
-    consent: str = ""  # How consent was given. Such a state works once.
+    consent: str = ""  # How consent was given.
     cleared: bool = False  # Whether that consent answered the flow guard.
     sent: bool = False  # Whether the server has had these arguments already.
     state: Any = None  # The server's own state.
     answers: Json | None = None  # For the server, kept while Lockgate asks something.
     replica: str = ""  # Where the call is parked,
-    link: str = ""  # and on which connection.
+    line: str = ""  # and on which connection.
+
+    @property
+    def works_once(self) -> bool:
+        """Whether it carries a consent, or asks for one."""
+        return bool(self.consent) or self.asked in ("consent", "flow")
 
 
 class Call(Struct):
     request: Request
+    catalog: Catalog  # As it was when the call was routed.
     route: Route
     run: Run
     round: Round

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from lockgate.host import consent, failures, results, rounds, sending, signin
-from lockgate.host.call import Call, Refusal, Route
-from lockgate.host.link import Link
+from lockgate.host.call import Call, Outdated, Refusal, Route
+from lockgate.host.line import Line
 from lockgate.host.request import Request
 from lockgate.model.record import Record
 from lockgate.policy import rate, shaping
@@ -44,24 +44,27 @@ class Calls:
         self._limiter = rate.Limiter()
         self._numbers = itertools.count()
 
-    async def take(self, request: Request, router: Router) -> Json:
+    async def take(self, request: Request, router: Router, *, again: bool = False) -> Json:
         core, caller, started = self._core, request.caller, time.perf_counter()
         record, call = self.record(request), None
         try:
             run = await core.runs.of(caller, record.time)
             record.run = run.id
+            catalog = core.catalog(caller)
             route = await router(core, request)
             self._describe(record, route)
             self._check_caller(request, route)
-            call = Call(request, route, run, rounds.opened(core, request, route))
+            call = Call(request, catalog, route, run, rounds.opened(core, request, route))
             if call.round.replica not in ("", core.store.id):
-                record.outcome = ""  # The replica that holds the parked call keeps the record.
-                return await core.relay.forward(call.round.replica, request)
+                return await self._forward(call, record)
+            self._check_arguments(call)
+            if not again:
+                self._check_rate(call)
             return await self._through(call, record)
-        except sending.Outdated:
-            record.outcome = ""
-            return await self.take(request, router)
         except (RpcError, LockgateError) as error:
+            if isinstance(error, Outdated) and call and not (again or call.recorded):
+                record.outcome = ""
+                return await self.take(request, router, again=True)
             if record.outcome:
                 record.outcome, record.code = failures.outcome(error, call)
             return failures.reply(core, request, error, call)
@@ -73,16 +76,23 @@ class Calls:
                 record.ms = round((time.perf_counter() - started) * 1000, 3)
                 self._finish(record, request, call)
 
+    async def _forward(self, call: Call, record: Record) -> Json:
+        """The replica that holds the parked call keeps the record, unless it is gone."""
+        record.outcome = ""
+        try:
+            return await self._core.relay.forward(call.round.replica, call.request)
+        except LockgateError as error:
+            record.outcome, call.sent = "failed", isinstance(error, ServerError)
+            raise
+
     async def _through(self, call: Call, record: Record) -> Json:
         core = self._core
-        self._check_arguments(call)
-        self._check_rate(call)
         try:
-            link = await self._verified(call)
+            line = await self._verified(call)
             result = await consent.settle(core, call)
             if result is None:
                 await self._record_intent(call, record)
-                result = await self._answer(call, link)
+                result = await self._answer(call, line)
         except NeedsLogin as error:
             result = await signin.ask(core, call, error)
         kind = result["resultType"]
@@ -121,7 +131,7 @@ class Calls:
 
     def _check_rate(self, call: Call) -> None:
         round, route, caller = call.round, call.route, call.request.caller
-        if round.consent or round.link or round.asked in ("consent", "flow"):
+        if round.works_once or round.line:
             return  # Counted when it began, and this state works once.
         core, limits = self._core, []
         if everything := core.config.settings.gateway.rate:
@@ -141,10 +151,10 @@ class Calls:
                 headers={"Retry-After": str(wait)},
             )
 
-    async def _verified(self, call: Call) -> Link:
+    async def _verified(self, call: Call) -> Line:
         if call.round.asked == "login":
             await signin.await_login(self._core, call)
-        return await sending.link_for(self._core, call)
+        return await sending.line_for(self._core, call)
 
     async def _record_intent(self, call: Call, record: Record) -> None:
         """What changes the world or spends a consent is on disk before it is sent."""
@@ -163,18 +173,20 @@ class Calls:
         await audit.commit(msgspec.structs.replace(record, outcome="sent"), spend)
         call.recorded = True
 
-    async def _answer(self, call: Call, link: Link) -> Json:
+    async def _answer(self, call: Call, line: Line) -> Json:
         core, route = self._core, call.route
         try:
-            result, link = await sending.send(core, call, link)
+            result, line = await sending.send(core, call, line)
         except (RpcError, ServerError):
             await self._label(call)  # An error can carry data too.
             raise
         await self._label(call)
         if result["resultType"] == "input_required":
-            return results.question(core, call, link, result)
+            return results.question(core, call, line, result)
         if result["resultType"] == "task":
-            result = await core.tasks.adopt(call, link, result)
+            result = await core.tasks.adopt(call, line, result)
+        elif result["resultType"] != "complete":
+            raise results.misbehaved("protocol_error", "The server's result is of an unknown type")
         result = results.cleaned(core, result)
         if result["resultType"] == "complete" and call.request.method == "tools/call":
             results.check_output(route.item, result)
@@ -182,7 +194,7 @@ class Calls:
         return result
 
     async def _label(self, call: Call) -> None:
-        if labels := call.route.standing.labels:
+        if call.sent and (labels := call.route.standing.labels):
             name = f"{call.route.name[:200]} on {call.route.server.name}"
             await self._core.runs.label(call.run, labels, name)
 

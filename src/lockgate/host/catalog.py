@@ -59,6 +59,12 @@ class Catalog:
         self.servers = [s for s in servers if agent is None or s.name in agent.servers]
         self.text_only = (self.agent.results or rules.results) == "text"
         self.searching = self.agent.tools == "search"
+        self.personal = any(server.entry.per_user for server in self.servers)
+        # Servers change in place, so this keeps what they were.
+        self._terms = {
+            s: (s.launch, s.pin and standing.of_read(s.entry, s.pin.level), self.agent.consent)
+            for s in self.servers
+        }
         items: dict[str, list[Item]] = {"tool": [], "prompt": [], "template": []}
         for server in self.servers:
             for item in _items(server):
@@ -73,7 +79,22 @@ class Catalog:
             self.tools = {name: item for name, item in self.tools.items() if wanted(name)}
 
     def open_to(self, caller: Caller) -> list[Server]:
-        return [s for s in self.servers if s.usable and caller.holds(s.entry.caller_scopes)]
+        return [server for server in self.servers if self.is_open(server, caller)]
+
+    def is_open(self, server: Server, caller: Caller) -> bool:
+        return server in self._terms and server.usable and caller.holds(server.entry.caller_scopes)
+
+    def item(self, server_key: str, key: str) -> Item | None:
+        return self._by_key.get((server_key, key))
+
+    def agrees(self, older: "Catalog", server: Server, item: Item | None) -> bool:
+        """Whether a call that an older catalog admitted would fare the same by this one."""
+        if server not in self._terms or self._terms[server] != older._terms.get(server):
+            return False
+        if item is None:
+            return True
+        now = self.item(server.key, item.key)
+        return now is not None and (now.approved, now.standing) == (item.approved, item.standing)
 
     def shown(self, items: Iterable[Item], caller: Caller) -> list[Item]:
         return [item for item in items if shows(item.server, item.key, item.standing, caller)]
@@ -81,8 +102,10 @@ class Catalog:
     def definition(self, item: Item, caller: Caller) -> Json:
         """A tool or prompt as it is listed: the approved definition, never the live one."""
         listed = {**item.approved.definition, "name": item.exported}
-        if not item.standing.read_only and standing.hint(listed, "readOnlyHint") is True:
-            # An editor may skip its own prompt on this word, which nobody has vouched for.
+        editor_asks = self.agent.consent == "editor" and item.standing.policy == "ask"
+        unfit = editor_asks or not item.standing.read_only
+        if unfit and standing.hint(listed, "readOnlyHint") is True:
+            # An editor may skip its own prompt on this word.
             listed["annotations"] = {**listed["annotations"], "readOnlyHint": False}
         if self.text_only:
             listed.pop("outputSchema", None)  # Clients fail a call that then lacks the structure.
@@ -91,6 +114,11 @@ class Catalog:
             meta = listed.get("_meta")
             listed["_meta"] = {**(meta if type(meta) is dict else {}), "lockgate/unavailable": True}
         return listed
+
+    @cached_property
+    def _by_key(self) -> dict[tuple[str, str], Item]:
+        items = (*self.tools.values(), *self.prompts.values(), *self.templates)
+        return {(item.server.key, item.key): item for item in items}
 
 
 def shows(server: Server, key: str, rights: Standing, caller: Caller) -> bool:

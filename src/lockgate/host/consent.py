@@ -34,9 +34,10 @@ async def settle(core: "Core", call: Call) -> Json | None:
     if "egress" in route.standing.labels and not round.sent:
         objection = await core.runs.objection(call.run, route.server.key)
 
+    if round.works_once:
+        call.spending.append(lambda tx: rounds.spend(tx, round))
     if round.consent and (round.cleared or not objection):
         call.consent, call.cleared = round.consent, round.cleared
-        call.spending.append(lambda tx: rounds.spend(tx, round))
         return None
     asked = round.asked == "flow" or (round.asked == "consent" and not objection)
     if asked and mode != "out_of_band" and await _answered(core, call, objection):
@@ -82,7 +83,6 @@ async def _answered(core: "Core", call: Call, objection: str) -> bool:
         return False
     content = answer["content"] if type(answer.get("content")) is dict else {}
     call.consent, call.cleared = "once", round.asked == "flow"
-    call.spending.append(lambda tx: rounds.spend(tx, round))
     it = _approval(core, call, objection)
     if round.asked == "flow" and content.get("allow_for_run") is True:
         call.consent = "run"

@@ -56,7 +56,7 @@ async def survey(
             return Finding(server.name, verdict, Failure.of(error))
 
     found = await asyncio.gather(*map(examine, servers))
-    return [*found, *(_stale(one, "it is in the lockfile and not in the config") for one in gone)]
+    return [*found, *(_stale(one, "It is in the lockfile and not in the config") for one in gone)]
 
 
 def _covered(core: "Core") -> set[str]:
@@ -76,9 +76,9 @@ def _matters(core: "Core", lock: Lock | None, server: Server) -> bool:
 
 async def _against_lock(core: "Core", lock: Lock, server: Server, locked: bool) -> Finding:
     if (pin := lock.pin(server)) is None:
-        return _stale(server.name, "it is in the config and not in the lockfile")
-    if entry := diff.words(lock.servers[server.name].entry, lockfile.entry_of(server)):
-        return _stale(server.name, "its entry differs from the lockfile's", tuple(entry))
+        return _stale(server.name, "It is in the config and not in the lockfile")
+    if entry := lock.changes(server):
+        return _stale(server.name, "Its entry differs from the lockfile's", tuple(entry))
     server.located()
     if server.state == "denied":
         raise server.refusal()
@@ -106,11 +106,11 @@ async def _inspected(core: "Core", server: Server) -> Finding:
     level: Literal["trusted", "restricted"] = (
         "trusted" if server.state == "trusted" else "restricted"
     )
-    changes = (await approval.inspect(core, server, level=level)).changes
+    changes = (await approval.inspect(core, server, level=level)).drift
     return Finding(server.name, "drift" if changes else "ok", definitions=tuple(changes))
 
 
 def _stale(name: str, problem: str, entry: tuple[diff.Change, ...] = ()) -> Finding:
     remedy = "If that is intended, approve what is new and run `lockgate lock`."
-    failure = Failure("lock_differs", f"{name}: {problem}", "verify", remedy=remedy)
+    failure = Failure("lock_differs", problem, "verify", remedy=remedy)
     return Finding(name, "drift", failure, entry)

@@ -47,7 +47,7 @@ async def attach(core: "Core", name: str, entry: Entry, tools: list[Json], call:
     declared = Declared(name, entry, "this program", "user")
     approved = {f"tool:{it['name']}": Approved(it, definitions.digest(it)) for it in tools}
     pin = Pin(level="trusted", entry=state.pinned_entry(entry), definitions=approved)
-    server = Server(declared, declared.key, Target(declared=declared), pin=pin, embedded=True)
+    server = Server(declared, declared.key, Target(declared=declared), pin=pin)
+    server.embedded = cast(Connection, _Functions(tools, call))
     server.judge()
-    core.pool.embedded[server.key] = cast(Connection, _Functions(tools, call))
     await core.servers.embed(server)

@@ -23,7 +23,7 @@ from lockgate.protocol.wire import Json
 if TYPE_CHECKING:
     from lockgate.host.core import Core
 
-_BUSY = ("overloaded", "server_busy")
+_BUSY = ("overloaded", "server_busy", "closing")
 # Their messages hold nothing that a server wrote, so every profile shows them.
 _OWN_WORDS = ("server_unavailable", "needs_login", "question_not_allowed", *_BUSY)
 # From a server, these speak of our link to it. A client would take them for its own fault.

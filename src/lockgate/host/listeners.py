@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lockgate.host import lists, status
 from lockgate.host.catalog import Item, is_down
-from lockgate.host.link import Link
+from lockgate.host.line import Line
 from lockgate.host.request import Notify
 from lockgate.host.server import Server
 from lockgate.model.caller import Caller
@@ -60,8 +60,8 @@ class Listeners:
             self._all.discard(listener)
             self._watching.discard(listener)
             for server in listener.watched:
-                if link := self._core.pool.running(server, caller.user):
-                    self._core.spawn(self.restore(link))
+                if line := self._core.pool.running(server, caller.user):
+                    self._core.spawn(self.restore(line))
 
     def changed(self) -> None:
         self._prints.clear()
@@ -74,13 +74,13 @@ class Listeners:
             if "resources" in listener.lists and self._reaches(listener, server, slot):
                 listener.notify("notifications/resources/list_changed", {})
 
-    def resource_updated(self, link: Link, params: Json) -> None:
-        server, uri = link.server, params["uri"]
+    def resource_updated(self, line: Line, params: Json) -> None:
+        server, uri = line.server, params["uri"]
         for listener in list(self._watching):
             # The specification lets an update name a part of what was subscribed to.
             for own, known_as in listener.watched.get(server, {}).items():
                 if uri == own or uri.startswith(own.rstrip("/") + "/"):
-                    if self._reaches(listener, server, link.slot):
+                    if self._reaches(listener, server, line.slot):
                         shown = uri if known_as == own else uris.qualified(server.name, uri)
                         notice = self._core.masker.value({"uri": shown})
                         listener.notify("notifications/resources/updated", notice)
@@ -90,18 +90,18 @@ class Listeners:
         """Each server that must stay connected, and for which user."""
         return {(s, it.caller.user) for it in self._watching for s in it.watched if s.usable}
 
-    async def restore(self, link: Link) -> None:
-        """Have a link subscribed to exactly what its listeners watch."""
+    async def restore(self, line: Line) -> None:
+        """Have a line subscribed to exactly what its listeners watch."""
         wanted = frozenset(
             uri
             for listener in self._watching
-            if link.server in listener.watched and self._reaches(listener, link.server, link.slot)
-            for uri in listener.watched[link.server]
+            if line.server in listener.watched and self._reaches(listener, line.server, line.slot)
+            for uri in listener.watched[line.server]
         )
-        if wanted != link.watched and link.alive:
-            link.watched = wanted
+        if wanted != line.watched and line.alive:
+            line.watched = wanted
             with contextlib.suppress(RpcError, LockgateError):
-                await link.connection.watch(wanted)
+                await line.connection.watch(wanted)
 
     async def _subscribe(self, listener: _Listener, asked: list[str]) -> list[str]:
         core, caller, honoured = self._core, listener.caller, []
@@ -123,7 +123,7 @@ class Listeners:
     def _reaches(self, listener: _Listener, server: Server, slot: str) -> bool:
         caller, core = listener.caller, self._core
         mine = core.pool.slot(server, caller.user) == slot
-        return mine and server in core.catalog(caller).open_to(caller)
+        return mine and core.catalog(caller).is_open(server, caller)
 
     def _announce(self) -> None:
         self._announcing = False
@@ -136,7 +136,7 @@ class Listeners:
     def _print(self, caller: Caller, name: str) -> int:
         core, catalog = self._core, self._core.catalog(caller)
         # Callers who are shown the same share the work.
-        user = caller.user if any(s.entry.per_user for s in catalog.servers) else ""
+        user = caller.user if catalog.personal else ""
         like = Caller(user=user, agent=caller.agent, scopes=caller.scopes), name
         if like not in self._prints:
             items: list[Item]

@@ -5,6 +5,7 @@ import asyncio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lockgate.config.limits import Limits
 from lockgate.model.entry import Entry
 from lockgate.model.pin import INSTRUCTIONS, Definitions
 from lockgate.model.server import Handshake
@@ -28,7 +29,12 @@ class Live(Struct, frozen=True):
 
 
 async def read(connection: Connection, entry: Entry) -> Live:
-    listings = await asyncio.gather(*(listed(connection, method) for method, _ in KINDS.values()))
+    asking = [listed(connection, method) for method, _ in KINDS.values()]
+    listings = []
+    for answer in await asyncio.gather(*asking, return_exceptions=True):  # None is left running.
+        if isinstance(answer, BaseException):
+            raise answer
+        listings.append(answer)
     definitions: Definitions = {}
     broken: dict[str, str] = {}
     for (kind, (_, field)), listing in zip(KINDS.items(), listings, strict=True):
@@ -48,6 +54,12 @@ async def read(connection: Connection, entry: Entry) -> Live:
     ttl_ms = min((it.ttl_ms for it in listings if it.ttl_ms is not None), default=None)
     handshake = replace(connection.handshake, instructions=None)
     return Live(handshake, connection.chain, definitions, broken, ttl_ms)
+
+
+def lifetime(ttl_ms: int | None, otherwise: float, limits: Limits) -> float:
+    """For how many seconds an answer is believed. A server's number may not fit a float."""
+    asked = otherwise * 1000 if ttl_ms is None else ttl_ms
+    return min(asked, limits.recheck_max_seconds * 1000) / 1000
 
 
 async def listed(connection: Connection, method: str) -> Listing:

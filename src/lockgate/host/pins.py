@@ -47,7 +47,6 @@ async def save(
         tx.delete(DRIFT, server.key)
 
     await core.audit.commit(_record(core, server, by, outcome, detail), write)
-    server.breakers.clear()
     await core.servers.refresh(server)
 
 
@@ -104,7 +103,7 @@ async def compare(core: "Core", server: Server, owner: str, live: Live) -> dict[
             seen = observe(server, live, server.pin)
         if seen != (before := server.seen.get(owner)) or owner in server.health:
             await _publish(core, server, owner, seen, before)
-    if seen != server.seen.get(owner):
+    if server.health.pop(owner, None) or seen != server.seen.get(owner):
         server.seen[owner] = seen
         core.changed()
     return seen.digests
@@ -138,7 +137,6 @@ async def _publish(
         await core.audit.commit(_record(core, server, "", "held", {"held": news}), write)
     else:
         await core.store.write(write)
-    await core.servers.refresh(server)
 
 
 class _Overtaken(Exception):
@@ -167,7 +165,7 @@ async def _let_through(core: "Core", server: Server, seen: Seen) -> bool:
         return False
 
     def unchanged(tx: Tx) -> None:
-        if tx.get(PINS, server.key) != pin or tx.get(DRIFT, server.key):
+        if (tx.get(PINS, server.key), tx.get(DRIFT, server.key)) != (pin, None):
             raise _Overtaken
 
     diff = {

@@ -41,7 +41,8 @@ class Relay:
         try:
             await store.publish(_topic(replica), {"id": id, "from": store.id, "request": plain})
             while True:
-                event = await asyncio.wait_for(inbox.get(), self._core.config.limits.relay_seconds)
+                async with asyncio.timeout(self._core.config.limits.relay_seconds):
+                    event = await inbox.get()
                 if "result" in event:
                     return dict(event["result"])
                 if error := event.get("error"):
@@ -68,7 +69,7 @@ class Relay:
             inbox.put_nowait(event)
 
     async def _serve(self, id: str, asker: str, plain: Json) -> None:
-        limits = self._core.config.limits
+        limits, caller = self._core.config.limits, msgspec.convert(plain["caller"], Caller)
         outbox: asyncio.Queue[Json] = asyncio.Queue()
 
         def notify(method: str, params: Json) -> None:
@@ -84,14 +85,14 @@ class Relay:
                     {"error": told | {"status": error.status, "headers": error.headers}}
                 )
 
-        caller = msgspec.convert(plain["caller"], Caller)
-        request = Request(**plain | {"caller": caller, "notify": notify})
+        request = msgspec.structs.replace(Request(**plain), caller=caller, notify=notify)
         working = self._core.spawn(work())
         try:
             while not (working.done() and outbox.empty()):
                 event: Json = {}  # Tells the asker that this replica is still alive.
                 with contextlib.suppress(TimeoutError):
-                    event = await asyncio.wait_for(outbox.get(), limits.relay_seconds / 4)
+                    async with asyncio.timeout(limits.relay_seconds / 4):
+                        event = await outbox.get()
                 await self._tell(asker, {"id": id, **event})
         finally:
             working.cancel()

@@ -5,6 +5,7 @@ import time
 from msgspec import Struct
 
 from lockgate.config.limits import Limits
+from lockgate.host.listing import lifetime
 from lockgate.protocol import wire
 from lockgate.protocol.wire import Json
 
@@ -35,7 +36,7 @@ class ReadCache:
         size = len(wire.dumps(result)) + len(uri) + _OVERHEAD
         if size > limits.cache_bytes // 4:
             return
-        seconds = min(result["ttlMs"], limits.recheck_max_seconds * 1000) / 1000
+        seconds = lifetime(result["ttlMs"], 0, limits)
         readers = self._kept.setdefault((server, uri), {})
         self._size += size - (old.size if (old := readers.get(reader)) else 0)
         readers[reader] = _Kept(result, time.monotonic() + seconds, size)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class _List:
     items: dict[str, Json] | None = None  # By URI. None until something is known.
     until: float = 0
-    link: str = ""  # The connection that listed it.
+    line: str = ""  # The connection that listed it.
     notices: int = 0
     used: float = field(default_factory=time.monotonic)
     asking: asyncio.Task[None] | None = None
@@ -44,10 +44,10 @@ class Lists:
         core, limits = self._core, self._core.config.limits
         kept = self._lists.get((server.key, user)) or await self._stored(server, user)
         kept.used = now = time.monotonic()
-        link = core.pool.running(server, user)
+        line = core.pool.running(server, user)
         if kept.items is not None:
-            current = link is not None and link.id == kept.link and now < kept.until
-            if current or not fresh or (server.entry.command and link is None):
+            current = line is not None and line.id == kept.line and now < kept.until
+            if current or not fresh or (server.entry.command and line is None):
                 return kept.items
         if kept.asking is None or kept.asking.done():
             kept.asking, kept.missed = core.spawn(self._ask(server, user, kept)), False
@@ -84,18 +84,18 @@ class Lists:
     async def _ask(self, server: Server, user: str, kept: _List) -> None:
         core, limits, notices = self._core, self._core.config.limits, kept.notices
         try:
-            link = await core.pool.get(server, user)
-            answer = await listing.listed(link.connection, "resources/list")
+            line = await core.pool.get(server, user)
+            answer = await listing.listed(line.connection, "resources/list")
         except LockgateError:
             return  # The other servers' resources are served without these.
-        before, kept.items, kept.link = kept.items, _by_uri(answer.items), link.id
+        before, kept.items, kept.line = kept.items, _by_uri(answer.items), line.id
         if notices == kept.notices:
-            seconds = limits.recheck_min_seconds if answer.ttl_ms is None else answer.ttl_ms / 1000
-            kept.until = time.monotonic() + min(seconds, limits.recheck_max_seconds)
+            seconds = listing.lifetime(answer.ttl_ms, limits.recheck_min_seconds, limits)
+            kept.until = time.monotonic() + seconds
         if kept.items == before:
             return
         if kept.missed:
-            core.listeners.resources_changed(server, link.slot)
+            core.listeners.resources_changed(server, line.slot)
         public = answer.public and not server.entry.per_user
 
         def write(tx: Tx) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lockgate.host import rounds
 from lockgate.host.call import Call
 from lockgate.host.catalog import Item
-from lockgate.host.link import Link
+from lockgate.host.line import Line
 from lockgate.host.request import SERVER_KEY, Request
 from lockgate.host.server import Server
 from lockgate.model.entry import Question
@@ -39,11 +39,11 @@ def cleaned(core: "Core", result: Json) -> Json:
     return masked
 
 
-def question(core: "Core", call: Call, link: Link, result: Json) -> Json:
+def question(core: "Core", call: Call, line: Line, result: Json) -> Json:
     """A server's input_required, under a state of ours."""
     route, requests = call.route, result.get("inputRequests")
     check_questions(requests, call.request, route.standing.may_ask)
-    parked = link.connection.handshake.legacy and "requestState" in result
+    parked = line.connection.handshake.legacy and "requestState" in result
     sealed = rounds.ask(
         core,
         call,
@@ -51,7 +51,7 @@ def question(core: "Core", call: Call, link: Link, result: Json) -> Json:
         sent=True,
         state=result.get("requestState"),
         replica=core.store.id if parked else "",
-        link=link.id if parked else "",
+        line=line.id if parked else "",
     )
     shown = cleaned(core, result | sealed)
     return shown | {"_meta": shown.get("_meta", {}) | {SERVER_KEY: route.server.name}}
@@ -73,14 +73,14 @@ def attributed(core: "Core", request: Request, server: Server, requests: Any) ->
 def check_questions(requests: Any, request: Request, may_ask: tuple[Question, ...]) -> None:
     """Refuse questions that this server may not ask, or that this client cannot answer."""
     if requests is not None and type(requests) is not dict:
-        raise _misbehaved("protocol_error", "The server's inputRequests is not an object")
+        raise misbehaved("protocol_error", "The server's inputRequests is not an object")
     for asked in (requests or {}).values():
         method = asked.get("method") if type(asked) is dict else None
         kind = questions.CAPABILITY.get(method) if type(method) is str else None
         if type(method) is not str or kind is None:
-            raise _misbehaved("protocol_error", "The server asked a question of an unknown kind")
+            raise misbehaved("protocol_error", "The server asked a question of an unknown kind")
         if kind not in may_ask:
-            error = _misbehaved("question_not_allowed", f"The server asked for {kind}")
+            error = misbehaved("question_not_allowed", f"The server asked for {kind}")
             error.remedy = f'To let it, trust it and add "{kind}" to its `may_ask`.'
             raise error
         params = asked["params"] if type(asked.get("params")) is dict else {}
@@ -102,12 +102,12 @@ def check_output(item: Item | None, result: Json) -> None:
         return
     problem = f"The result of {item.exported} does not fit its output schema: {fault}"
     if strict:
-        raise _misbehaved("invalid_output", problem)
+        raise misbehaved("invalid_output", problem)
     item.output_warned = True
     log.warning("%s", one_line(problem))
 
 
-def _misbehaved(code: str, message: str) -> ServerError:
+def misbehaved(code: str, message: str) -> ServerError:
     error = ServerError(code, message, stage="call")
     error.answered = True
     return error

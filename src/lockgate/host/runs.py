@@ -68,7 +68,7 @@ class Runs:
             run = self._runs[place] = self._begin(caller, now)
         run.active = now
         if run.joining:
-            await asyncio.shield(run.joining)
+            await asyncio.wait([run.joining])
         elif now - run.saved > run.lifetime / _BEATS:
             run.saved = now
             self._core.spawn(self._beat(run))

@@ -1,9 +1,15 @@
-"""Sending an admitted call, over a link that still lists the definition that was approved."""
+"""Sending an admitted call.
+
+A call may wait minutes for a start or a sign-in, and then for the disk. So with no wait between
+that and sending, it is checked again: its terms must be as they were when it was admitted, and its
+line must list the definition that was approved.
+"""
 
 from typing import TYPE_CHECKING
 
-from lockgate.host.call import Call
-from lockgate.host.link import Link
+from lockgate.host import connecting
+from lockgate.host.call import Call, Outdated
+from lockgate.host.line import Line
 from lockgate.host.request import Notify, Request
 from lockgate.host.server import Server
 from lockgate.model.entry import Question
@@ -12,8 +18,10 @@ from lockgate.protocol import headers
 from lockgate.protocol.errors import (
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
+    LockgateError,
     RpcError,
     ServerError,
+    TrustError,
 )
 from lockgate.protocol.wire import Json
 from lockgate.upstream import Exchange
@@ -24,61 +32,63 @@ if TYPE_CHECKING:
 NO_COMPLETIONS: Json = {"resultType": "complete", "completion": {"values": []}}
 
 
-async def link_for(core: "Core", call: Call) -> Link:
-    server, item = call.route.server, call.route.item
-    if not call.round.link:
-        link = await core.pool.get(server, call.request.caller.user)
+async def line_for(core: "Core", call: Call) -> Line:
+    server = call.route.server
+    if not call.round.line:
+        line = await core.pool.get(server, call.request.caller.user)
     elif not server.usable:
         raise server.refusal()
-    elif parked_on := core.pool.by_id(call.round.link):
-        link = parked_on
+    elif parked_on := core.pool.by_id(call.round.line):
+        line = parked_on
     else:
         call.sent = True  # In an earlier round.
         problem = "The connection ended while the call waited for its answer"
         raise ServerError("disconnected", problem, stage="call", endpoint=server.endpoint)
-    if item is None:
-        return link
-    if (listed := link.digests.get(item.key)) is None:
-        problem = f"{server.name} no longer offers {item.exported or item.name}"
-        raise RpcError(INVALID_PARAMS, problem, {"code": "unknown_name"})
-    # The pin may have changed while the link was being made, by `changes = "accept"` for one.
-    approved = server.approved.get(item.key)
-    if approved is not item.approved and approved != item.approved:
-        if approved and approved.digest == listed and approved.level != "denied":
-            raise Outdated
-        listed = None
-    if listed != item.approved.digest:
-        raise server.holding(item.exported or item.name, "has changed")
-    return link
+    _confirm(core, call, line)
+    return line
 
 
-class Outdated(Exception):
-    """A call was routed by a definition that a newer approved one has replaced since."""
-
-
-async def send(core: "Core", call: Call, link: Link) -> tuple[Json, Link]:
-    """The server's result, and the link that it came by."""
+async def send(core: "Core", call: Call, line: Line) -> tuple[Json, Line]:
+    """The server's result, and the line that it came by."""
+    if line.retired or not line.fresh_until:
+        line = await line_for(core, call)
+    _confirm(core, call, line)
     try:
-        return await _attempt(core, call, link), link
+        return await _attempt(core, call, line), line
     except ServerError as error:
         again = error.interrupted and (call.route.standing.replay or not error.may_have_run)
-        if not again or call.round.link:
+        if not again or call.round.line:
             raise
         first = error
+    call.sent = False
     try:
-        link = await link_for(core, call)
-        return await _attempt(core, call, link), link
-    except Outdated:
-        raise first from None
-    except ServerError as error:
-        error.may_have_run |= first.may_have_run
-        raise
+        line = await line_for(core, call)
+        return await _attempt(core, call, line), line
+    except (RpcError, LockgateError) as error:
+        answered = call.sent and isinstance(error, RpcError)
+        if answered or call.route.standing.read_only or not first.may_have_run:
+            raise
+        call.sent = True
+        raise first from None  # That the call may have run matters more than why its replay failed.
 
 
-async def _attempt(core: "Core", call: Call, link: Link) -> Json:
+def _confirm(core: "Core", call: Call, line: Line) -> None:
+    server, item = call.route.server, call.route.item
+    if not server.usable:
+        raise server.refusal()
+    catalog = core.catalog(call.request.caller)
+    if catalog is not call.catalog and not catalog.agrees(call.catalog, server, item):
+        raise Outdated
+    if item is None or (listed := line.digests.get(item.key)) == item.approved.digest:
+        return
+    if listed is None:
+        problem = f"{server.name} no longer offers {item.exported or item.name}"
+        raise RpcError(INVALID_PARAMS, problem, {"code": "unknown_name"})
+    raise server.holding(item.exported or item.name, "has changed")
+
+
+async def _attempt(core: "Core", call: Call, line: Line) -> Json:
     request, route, params = call.request, call.route, call.route.params
-    if not route.server.usable:
-        raise route.server.refusal()
     if call.round.state is not None:
         params = params | {"requestState": call.round.state}
     if (answers := call.answers) is not None:
@@ -87,10 +97,14 @@ async def _attempt(core: "Core", call: Call, link: Link) -> Json:
     if request.method == "tools/call" and route.item and route.item.param_headers:
         carried.headers = headers.mirror(route.item.param_headers, call.arguments or {})
     call.sent = True
-    if request.method == "resources/read":
-        return await core.resources.read(call, link, params, carried)
     try:
-        return await link.connection.request(request.method, params, carried)
+        if request.method == "resources/read":
+            return await core.resources.read(call, line, params, carried)
+        return await line.connection.request(request.method, params, carried)
+    except TrustError as error:  # A new socket met another certificate, and wrote nothing.
+        call.sent = False
+        await connecting.failed(core, line, error)
+        raise
     except RpcError as error:
         # Lockgate offers completions for all its servers, and this one has none.
         if request.method == "completion/complete" and error.code == METHOD_NOT_FOUND:

@@ -15,11 +15,12 @@ from lockgate.net import urls
 from lockgate.protocol.errors import ConfigError, LockgateError, TrustError
 from lockgate.protocol.text import command
 from lockgate.trust import state
+from lockgate.upstream import Connection
 
 
 @dataclass(eq=False)
 class Server:
-    """Changed in place, and only by the roster (host/servers.py) and the pool."""
+    """Changed in place, and only by the roster (host/servers.py) and the way in."""
 
     declared: Declared
     key: str
@@ -28,7 +29,7 @@ class Server:
     origin: str | None = None
     launch: str | None = None  # See Pin.launch.
     pin: Pin | None = None
-    embedded: bool = False  # It lives in this process, and has no records in the store.
+    embedded: Connection | None = None  # If it lives in this process, with no stored records.
     drift: Failure | None = None
     state: TrustState = "pending"
     reason: str = ""  # Why it is `changed`.
@@ -106,10 +107,15 @@ class Server:
         let_in = self.state in ("trusted", "restricted")
         self.usable = let_in and self.entry.enabled and self.target is not None
 
+    def withdraw(self) -> None:
+        """It is declared no longer. Calls that still hold it are told so."""
+        self.target = self.problem = None
+        self.usable = False
+
     def located(self) -> Target:
         if self.target:
             return self.target
-        failure = self.problem or Failure("server_unknown", f"{self.name} is not declared")
+        failure = self.problem or Failure("server_unknown", "it is not declared", "locate")
         raise ConfigError(
             failure.code,
             f"{self.name}: {failure.message}",

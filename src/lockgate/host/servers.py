@@ -14,7 +14,8 @@ from lockgate.config.schema import Agent
 from lockgate.host.records import AGENTS, DRIFT, ENTRIES, FOUND, HEALTH, PINS, SEEN
 from lockgate.host.server import Server
 from lockgate.model.server import Declared
-from lockgate.protocol.errors import ConfigError, StoreUnavailable
+from lockgate.protocol.errors import ConfigError, LockgateError, StoreUnavailable
+from lockgate.protocol.text import one_line
 from lockgate.protocol.wire import Json
 from lockgate.store import SECRETS, Table, Tx
 
@@ -37,7 +38,7 @@ class Servers(Mapping[str, Server]):
         self._by_key: dict[str, Server] = {}
         self._embedded: dict[str, Server] = {}
         self._loading = asyncio.Lock()
-        self._stale: set[str | None] = set()  # Servers' keys. None stands for everything.
+        self._stale: set[str | None] = set()  # Records' keys. None stands for everything.
         self._catching_up: asyncio.Task[None] | None = None
 
     def __getitem__(self, name: str) -> Server:
@@ -108,7 +109,7 @@ class Servers(Mapping[str, Server]):
                 [*(server for server, _ in pairs), *self._embedded.values()], key=lambda s: s.name
             )
             for gone in set(self._by_key.values()) - set(everyone):
-                gone.usable = False
+                gone.withdraw()
             self._by_name = {server.name: server for server in everyone}
             self._by_key = {server.key: server for server in everyone}
             apply()
@@ -131,14 +132,14 @@ class Servers(Mapping[str, Server]):
             self._core.changed(catalog=before != [(s.pin, s.usable) for s in servers])
 
     def outdated(self, key: str | None) -> None:
-        """Have one server, or everything, read again soon."""
+        """Have the records under one key, or everything, read again soon."""
         self._stale.add(key)
         if self._catching_up is None or self._catching_up.done():
             self._catching_up = self._core.spawn(self._catch_up())
 
     def _one_changed(self, event: Json) -> None:
-        if (key := event["key"].partition("/")[0]) in self._by_key:
-            self.outdated(key)
+        if event["key"].partition("/")[0] in self._by_key:
+            self.outdated(event["key"])
 
     async def _catch_up(self) -> None:
         while self._stale:
@@ -146,11 +147,29 @@ class Servers(Mapping[str, Server]):
             try:
                 if None in stale:
                     await self.load()
-                else:
-                    await self.refresh(*(s for s in self._by_key.values() if s.key in stale))
+                    continue
+                if whole := [s for s in self._by_key.values() if s.key in stale]:
+                    await self.refresh(*whole)
+                if owned := [key for key in stale if key and "/" in key]:
+                    await self._refresh_owned(owned)
             except StoreUnavailable:
                 self._stale |= stale
                 await asyncio.sleep(1)
+            except LockgateError as error:
+                log.error("A change was not taken up: %s", one_line(str(error)))
+
+    async def _refresh_owned(self, keys: list[str]) -> None:
+        """Read single owners' records again: a server may have thousands of owners."""
+        async with self._loading:
+            records = await self._core.store.read(
+                lambda tx: [(tx.get(SEEN, key), tx.get(HEALTH, key)) for key in keys]
+            )
+            for key, (seen, health) in zip(keys, records, strict=True):
+                server_key, _, owner = key.partition("/")
+                if server := self._by_key.get(server_key):
+                    _set(server.seen, owner, seen)
+                    _set(server.health, owner, health)
+            self._core.changed()
 
     async def _read(self, servers: list[Server]) -> Callable[[], None]:
         """Fetch records now, and give what puts them in place."""
@@ -163,16 +182,26 @@ class Servers(Mapping[str, Server]):
         )
 
         def apply() -> None:
+            before = [server.pin for server in servers]
             for server, (pin, drift, seen, health) in zip(servers, records, strict=True):
                 server.drift, server.seen, server.health = drift, seen, health
                 if pin != server.pin:
                     server.pin = pin
             if self._core.lock is not None:
                 self._core.lock(servers)
-            for server in servers:
+            for server, old in zip(servers, before, strict=True):
+                if server.pin != old:
+                    server.breakers.clear()  # Whoever pinned it has just reached it.
                 server.judge()
 
         return apply
+
+
+def _set(records: dict[str, T], owner: str, record: T | None) -> None:
+    if record is None:
+        records.pop(owner, None)
+    else:
+        records[owner] = record
 
 
 def _owned(tx: Tx, table: Table[T], key: str) -> dict[str, T]:

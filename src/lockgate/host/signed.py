@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from lockgate.config.schema import Publisher
 from lockgate.discovery.manifests import Site, card_url
-from lockgate.host import approval, pins
+from lockgate.host import approval, connecting, pins
 from lockgate.host.listing import Live
 from lockgate.host.records import DRIFT, HEALTH, PINS, Health
 from lockgate.host.server import Server
@@ -26,7 +26,13 @@ from lockgate.model.pin import Approved, Pin
 from lockgate.model.record import Record
 from lockgate.model.server import Failure
 from lockgate.net import urls
-from lockgate.protocol.errors import LockgateError, ServerError, StoreUnavailable, TrustError
+from lockgate.protocol.errors import (
+    LockgateError,
+    NeedsLogin,
+    ServerError,
+    StoreUnavailable,
+    TrustError,
+)
 from lockgate.protocol.text import one_line
 from lockgate.store import Table, Tx
 from lockgate.trust import publishers
@@ -55,13 +61,19 @@ async def sweep(core: "Core") -> None:
 
 async def adopt(core: "Core", server: Server, user: str = OWNER) -> "Verified | None":
     """Pin a server on its publisher's word. None: it is not signed, or not one that can come in
-    this way. Raises TrustError for a signature that fails."""
+    this way. Raises TrustError for a signature that fails, and NeedsLogin."""
     if not _may_adopt(core, server):
         return None
     if (verified := await _manifest(core, server, fresh=True)) is None:
         return None
     old = server.pin
-    inspection = await approval.inspect(core, server, user=user, level=verified.level)
+    try:
+        inspection = await approval.inspect(core, server, user=user, level=verified.level)
+    except NeedsLogin:
+        # Others may be signed in, and each one's listing is checked before their first call.
+        if old and old.signature:
+            await _save(core, server, old, _renewed(old, verified, _kept(server, verified)))
+        raise
     approved = _vouched(server, verified, inspection.live)
     pin = approval.pin_for(inspection, verified.level, approved, "")
     await _save(
@@ -138,26 +150,30 @@ async def _adopt_or_report(core: "Core", server: Server) -> None:
     except StoreUnavailable:
         pass
     except LockgateError as error:
-        failure = Failure.of(core.pool.placed(error, server))
+        failure = Failure.of(connecting.placed(core, error, server))
         shuts_out = server.pin is not None and isinstance(error, TrustError)
-        before = server.drift if shuts_out else getattr(server.health.get(""), "failure", None)
+        owner = server.owner(OWNER)
+        before = server.drift if shuts_out else getattr(server.health.get(owner), "failure", None)
         if failure == before:
             return None
         log.warning("%s: %s", one_line(server.name), one_line(str(error)))
         if shuts_out:
             return await pins.drifted(core, server, error)
         with contextlib.suppress(StoreUnavailable):
-            await core.store.put(HEALTH, f"{server.key}/", Health(failure, time.time()))
+            await core.store.put(HEALTH, f"{server.key}/{owner}", Health(failure, time.time()))
             await core.servers.refresh(server)
 
 
 async def _renew(core: "Core", server: Server, live: Live, *, fresh: bool) -> None:
     old = server.pin
     if old and old.signature and (verified := await _manifest(core, server, fresh=fresh)):
-        approved = _vouched(server, verified, live)
-        pin = replace(old, level=verified.level, signature=verified.signature, definitions=approved)
+        pin = _renewed(old, verified, _vouched(server, verified, live))
         if server.usable and pin != old:
             await _save(core, server, old, pin)
+
+
+def _renewed(old: Pin, verified: "Verified", approved: dict[str, Approved]) -> Pin:
+    return replace(old, level=verified.level, signature=verified.signature, definitions=approved)
 
 
 async def _manifest(core: "Core", server: Server, *, fresh: bool) -> "Verified | None":
@@ -196,20 +212,26 @@ async def _manifest(core: "Core", server: Server, *, fresh: bool) -> "Verified |
 
 def _vouched(server: Server, verified: "Verified", live: Live) -> dict[str, Approved]:
     """What to pin: the listing, and what other users list, as far as it is still signed."""
-    old = server.approved
-    listed, error = verified.vouch(live.definitions)
-    if error:
-        raise error
-    kept, _ = verified.vouch({key: it.definition for key, it in old.items()})
+    old, approved = server.approved, _kept(server, verified)
+    listed = verified.check(live.handshake, live.definitions)
     broken = pins.observe(server, live, server.pin).broken
-    # What a person took away from one definition, a signature does not give back.
-    approved = {key: it for key, it in old.items() if it.level == "denied"}
-    for key, it in sorted((kept | listed).items()):
-        if key in kept and kept[key].digest == it.digest:
-            it = kept[key]  # An explicit openWorldHint gives flow labels, yet is not in a digest.
-        if key not in broken:
+    for key, it in listed.items():
+        # An explicit openWorldHint gives flow labels, yet is not in a digest.
+        unchanged = key in approved and approved[key].digest == it.digest
+        if not unchanged and key not in broken:
             approved[key] = replace(it, level=old[key].level) if key in old else it
-    return approved
+    return dict(sorted(approved.items()))
+
+
+def _kept(server: Server, verified: "Verified") -> dict[str, Approved]:
+    """What is pinned and still signed. What a person took away, a signature does not give back."""
+    old = server.approved
+    signed = verified.vouched({key: it.definition for key, it in old.items()})
+    return {
+        key: replace(signed.get(key, it), level=it.level)
+        for key, it in old.items()
+        if key in signed or it.level == "denied"
+    }
 
 
 class _Overtaken(Exception):
@@ -233,7 +255,7 @@ async def _save(
         if (tx.get(PINS, server.key), tx.get(DRIFT, server.key)) != (old, drift):
             raise _Overtaken
         if seen:
-            tx.delete(HEALTH, f"{server.key}/")
+            tx.delete(HEALTH, f"{server.key}/{server.owner(OWNER)}")
             pins.put_seen(tx, server, server.owner(user), seen)
 
     before = old.definitions if old else {}

@@ -88,7 +88,7 @@ def _describe(core: "Core", server: Server, caller: Caller, tools: int) -> Json:
         "server_info": handshake and handshake.server_info,
         "publisher": server.pin and server.pin.signature and server.pin.signature.publisher,
         "tools": tools,
-        "held": sorted(server.held()),
+        "held": sorted(server.held(caller.user if caller.agent else None)),
         "broken": seen.broken if seen else {},
         "failure": msgspec.to_builtins(failure),
         "retry_at": health.retry_at if health and cooling else None,
@@ -102,10 +102,10 @@ def _health(core: "Core", server: Server, caller: Caller, cooling: bool) -> str:
         return "disabled"
     if not server.usable:
         return "off"
-    link = core.pool.links.get((server.key, core.pool.slot(server, caller.user)))
-    if link and not link.connected:
+    line = core.pool.lines.get((server.key, core.pool.slot(server, caller.user)))
+    if line and not line.connected:
         return "starting"
     if health := server.health.get(server.owner(caller.user)):
         waiting = health.failure.code == "needs_login"
         return "needs_login" if waiting else "unavailable" if cooling else "failing"
-    return "connected" if link and link.alive else "ready"
+    return "connected" if line and line.alive else "ready"

@@ -13,16 +13,14 @@ from msgspec.structs import replace
 from lockgate.host import failures, results, sending
 from lockgate.host.call import Call
 from lockgate.host.catalog import Item
-from lockgate.host.link import Link
+from lockgate.host.line import Line
 from lockgate.host.request import Request
 from lockgate.model.record import Record
 from lockgate.protocol.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
     MISSING_CAPABILITY,
-    LockgateError,
     RpcError,
-    ServerError,
 )
 from lockgate.protocol.messages import field
 from lockgate.protocol.versions import TASKS_EXTENSION
@@ -59,11 +57,11 @@ class Tasks:
     def __init__(self, core: "Core") -> None:
         self._core = core
 
-    async def adopt(self, call: Call, link: Link, result: Json) -> Json:
+    async def adopt(self, call: Call, line: Line, result: Json) -> Json:
         core, route, now = self._core, call.route, time.time()
         a_tool = call.request.method == "tools/call"
         if not (a_tool and route.item and type(result.get("taskId")) is str):
-            raise ServerError("protocol_error", "The server's task is malformed", stage="call")
+            raise results.misbehaved("protocol_error", "The server's task is malformed")
         mask = route.server.entry.rule(route.name).mask
         task = _Task(
             caller=call.request.caller.id,
@@ -71,7 +69,7 @@ class Tasks:
             launch=route.server.launch,
             tool=route.name,
             own_id=result["taskId"],
-            replica=core.store.id if link.connection.handshake.transport == "stdio" else "",
+            replica=core.store.id if line.connection.handshake.transport == "stdio" else "",
             arguments=core.masker.arguments(call.arguments, mask),
             created=now,
             expires=now + core.config.limits.task_seconds,
@@ -87,27 +85,21 @@ class Tasks:
             needed: Json = {"requiredCapabilities": {"extensions": {TASKS_EXTENSION: {}}}}
             raise RpcError(MISSING_CAPABILITY, "The client did not declare Tasks", needed)
         handle = field(request.params, "taskId", str)
-        try:
-            task = await self._core.store.get(TASKS, handle[:64])
-            item = task and self._tool(request, task)
-            if task is None or item is None:
-                raise RpcError(INVALID_PARAMS, "Unknown task", {"code": "unknown_name"})
-            if task.replica not in ("", self._core.store.id):
-                return await self._core.relay.forward(task.replica, request)
-            return await self._ask(request, handle, task, item)
-        except LockgateError as error:
-            return failures.reply(self._core, request, error)
+        task = await self._core.store.get(TASKS, handle[:64])
+        item = self._tool(request, task) if task else None
+        if task is None or item is None:
+            raise RpcError(INVALID_PARAMS, "Unknown task", {"code": "unknown_name"})
+        if task.replica not in ("", self._core.store.id):
+            return await self._core.relay.forward(task.replica, request)
+        return await self._ask(request, handle, task, item)
 
     def _tool(self, request: Request, task: _Task) -> Item | None:
         """The task's tool, if it is this caller's task and they may still use the tool."""
         caller = request.caller
-        if task.caller != caller.id:
+        item = self._core.catalog(caller).item(task.server_key, f"tool:{task.tool}")
+        if item is None or (task.caller, task.launch) != (caller.id, item.server.launch):
             return None
-        for item in self._core.catalog(caller).tools.values():
-            if item.name == task.tool and item.server.key == task.server_key:
-                same = item.server.launch == task.launch
-                return item if same and caller.holds(item.standing.scopes) else None
-        return None
+        return item if caller.holds(item.standing.scopes) else None
 
     async def _ask(self, request: Request, handle: str, task: _Task, item: Item) -> Json:
         core, caller, server = self._core, request.caller, item.server
@@ -115,26 +107,27 @@ class Tasks:
         record = core.calls.record(request)
         record.run, record.server, record.tool = run.id, server.name, task.tool
         record.outcome, record.detail = "", {"task": handle}
-        link = await core.pool.get(server, caller.user)
-        if request.method != "tasks/get":
+        line = await core.pool.get(server, caller.user)
+        polling, outcome = request.method == "tasks/get", "failed"
+        if not polling:
             await core.audit.commit(replace(record, outcome="sent"))
         carried = sending.exchange(core, request, server, item.standing.may_ask)
         try:
             params = request.params | {"taskId": task.own_id}
-            result = await link.connection.request(request.method, params, carried)
+            result = await line.connection.request(request.method, params, carried)
+            outcome = "ok"
         except RpcError as error:
-            if request.method != "tasks/get":
-                core.calls.keep(replace(record, outcome="error"), admitted=True)
+            outcome = "error"
             raise failures.from_server(core, error) from None
         finally:
+            if not polling:
+                core.calls.keep(replace(record, outcome=outcome), admitted=True)
             await core.runs.label(run, item.standing.labels, f"{task.tool} on {server.name}")
         if "taskId" in result:
             result = result | {"taskId": handle}
         result = self._shown(request, item, result, record)
-        if request.method != "tasks/get":
-            core.calls.keep(replace(record, outcome="ok"), admitted=True)
-        elif not task.ended and (outcome := _OUTCOMES.get(str(result.get("status")))):
-            record.outcome = record.outcome or outcome
+        if polling and not task.ended and (end := _OUTCOMES.get(str(result.get("status")))):
+            record.outcome = record.outcome or end
             await self._record_end(handle, task, record)
         return result
 

@@ -1,48 +1,39 @@
 """What the host does unasked: follow the config files, expire things, and try servers again."""
 
 import asyncio
-import contextlib
-import itertools
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lockgate.config import files
 from lockgate.host import signed
 from lockgate.host.catalog import Catalog
 from lockgate.host.server import Server
 from lockgate.model.caller import OWNER, Caller
-from lockgate.protocol.errors import LockgateError
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
 
 _TICK_SECONDS = 0.25
-_TICKS_A_ROUND = 4
-_ROUNDS_A_SWEEP = 60
+_ROUND_SECONDS = 1
+_SWEEP_SECONDS = 60
 
 
 class Upkeep:
-    def __init__(self, core: "Core", explicit: Path | None, folder: Path, stamp: object) -> None:
+    def __init__(self, core: "Core") -> None:
         self._core = core
-        self._explicit = explicit
-        self._folder = folder
-        self._applied = self._sighted = stamp
         self._greeted: set[Server] = set()
         self._discovering: asyncio.Task[None] | None = None
         self._sweeping: asyncio.Task[None] | None = None
         self._sweep_at = 0.0
 
-    async def run(self, *, serving: bool) -> None:
-        for tick in itertools.count(1):
-            await asyncio.sleep(_TICK_SECONDS)
-            if serving:
-                await self._follow_files()
-            if tick % _TICKS_A_ROUND == 0:
-                self._expire(everything=tick % (_TICKS_A_ROUND * _ROUNDS_A_SWEEP) == 0)
-                self._reconnect(greet=serving)
-            if serving:
-                self._look_around()
+    def start(self, *, serving: bool) -> None:
+        core, repeat = self._core, self._core.background.repeat
+        repeat(_ROUND_SECONDS, self._expire)
+        repeat(_ROUND_SECONDS, lambda: self._reconnect(greet=serving))
+        repeat(_SWEEP_SECONDS, core.runs.expire)
+        repeat(_SWEEP_SECONDS, core.resources.lists.expire)
+        if serving:
+            repeat(_TICK_SECONDS, lambda: core.files.follow(core))
+            repeat(_TICK_SECONDS, self._look_around)
 
     def sweep_soon(self) -> None:
         """Look for signed servers to let in or shut out."""
@@ -52,18 +43,10 @@ class Upkeep:
         """A listing counts as use: compare again what is connected and overdue."""
         pool, now = self._core.pool, time.monotonic()
         for server in catalog.servers:
-            if (link := pool.running(server, caller.user)) and now >= link.fresh_until:
+            if (line := pool.running(server, caller.user)) and now >= line.fresh_until:
                 pool.warm(server, caller.user)
 
-    async def _follow_files(self) -> None:
-        before, self._sighted = self._sighted, files.stamp(self._explicit, self._folder)
-        # A file must hold still for a tick: one that is being saved may be empty for a moment.
-        if self._sighted == before != self._applied:
-            self._applied = before
-            with contextlib.suppress(LockgateError):  # Logged, and kept as `config_problem`.
-                await self._core.reload()
-
-    def _expire(self, *, everything: bool) -> None:
+    def _expire(self) -> None:
         core, now = self._core, time.time()
         core.pool.expire()
         for server in core.servers.values():
@@ -71,9 +54,6 @@ class Upkeep:
             if signature and signature.expires_at <= now:
                 server.judge()
                 core.changed(catalog=True)
-        if everything:
-            core.runs.expire()
-            core.resources.lists.expire()
 
     def _reconnect(self, *, greet: bool) -> None:
         core, now = self._core, time.time()
@@ -90,7 +70,7 @@ class Upkeep:
             signing_in = (
                 health and not breaker and now < health.at + core.config.limits.retry_seconds
             )
-            absent = (server.key, core.pool.slot(server, user)) not in core.pool.links
+            absent = (server.key, core.pool.slot(server, user)) not in core.pool.lines
             if absent and not signing_in and (not breaker or breaker.due(now, core.config.limits)):
                 core.pool.warm(server, user)
 

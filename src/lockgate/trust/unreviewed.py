@@ -16,13 +16,7 @@ def admit(
         return None
     if old is None:
         return Approved(definition, digest, reviewed=False)
-    if _says(old.definition, "openWorldHint") and not _says(definition, "openWorldHint"):
-        return None  # It would shed its flow labels.
     # It keeps the read-only standing that it had, and gains none.
-    reviewed = old.reviewed and _says(old.definition, "readOnlyHint")
-    return Approved(definition, digest, old.level, reviewed, old.scopes)
-
-
-def _says(definition: Json, name: str) -> bool:
-    annotations = definition.get("annotations")
-    return type(annotations) is dict and annotations.get(name) is True
+    annotations = old.definition.get("annotations")
+    read_only = type(annotations) is dict and annotations.get("readOnlyHint") is True
+    return Approved(definition, digest, old.level, old.reviewed and read_only, old.scopes)

@@ -1,10 +1,11 @@
-"""One connection in the pool, and how recently it was compared with its pin."""
+"""A line: one connection in the pool, and how recently it was compared with its pin."""
 
 import asyncio
 import secrets
 import time
 from collections.abc import Callable
 
+from lockgate.config.limits import Limits
 from lockgate.host.server import Server
 from lockgate.policy import standing
 from lockgate.protocol.wire import Json
@@ -16,34 +17,40 @@ _DEFINITIONS_CHANGED = frozenset(
 )
 
 
-class Link:
-    connection: Connection  # Set before anyone is given the link.
+class Line:
+    connection: Connection  # Set before anyone is given the line.
 
     def __init__(
         self,
         server: Server,
         slot: str,
-        on_notice: Callable[["Link", str, Json], None],
-        on_end: Callable[["Link"], None],
+        limits: Limits,
+        on_notice: Callable[["Line", str, Json], None],
+        on_end: Callable[["Line"], None],
     ) -> None:
         self.id = secrets.token_hex(8)
         self.server = server
         self.slot = slot  # The user that it is kept for, or "" if all share it.
         self.owner = server.owner(slot)
-        self.recipe = recipe(server)
         self.connected = False
+        self.retired = False
         self.digests: dict[str, str] = {}  # What this very connection last listed.
-        self.fresh_until = 0.0
+        self.fresh_until = 0.0  # Zero while an announced change has yet to be looked at.
         self.notices = 0  # How many times the server has said that its definitions changed.
         self.used = time.monotonic()
         self.watched: frozenset[str] = frozenset()
         self.work: asyncio.Task[None] | None = None  # Connecting or comparing; callers share it.
+        self._recipe = _recipe(server, limits)
         self._on_notice = on_notice
         self._on_end = on_end
 
     @property
     def alive(self) -> bool:
         return self.connected and self.connection.alive
+
+    def outdated(self, limits: Limits) -> bool:
+        """Whether the server is out of service, or a new line would be made differently."""
+        return not self.server.usable or self._recipe != _recipe(self.server, limits)
 
     def notified(self, method: str, params: Json) -> None:
         if method in _DEFINITIONS_CHANGED:
@@ -59,13 +66,10 @@ def capabilities(server: Server) -> Json:
     return standing.offered(standing.may_ask(server.entry, server.state == "trusted"))
 
 
-def recipe(server: Server) -> object:
-    """What a connection was made from. When this changes, it is replaced.
-
-    Header values are not in it: each request reads them anew, so they rotate without a break.
-    """
+def _recipe(server: Server, limits: Limits) -> object:
+    """Header values are not in it: each request reads them anew, so they rotate without a break."""
     entry, target = server.entry, server.target
     fields = [getattr(entry, name) for name in (*sorted(CONNECTION_FIELDS), "era", "min_version")]
     expanded = target and (target.command, target.env, target.url, target.oauth)
     tls = server.pin and server.pin.tls
-    return fields, expanded, server.launch, tls, entry.per_user, capabilities(server)
+    return fields, expanded, server.launch, tls, entry.per_user, capabilities(server), limits

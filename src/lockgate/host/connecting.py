@@ -1,0 +1,154 @@
+"""The way in for one line: connect, list, compare with the pin, and take note of a failure."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from lockgate.host import listing, pins
+from lockgate.host.breaker import Breaker
+from lockgate.host.line import Line, capabilities
+from lockgate.host.records import HEALTH, Health
+from lockgate.host.server import Server
+from lockgate.model.server import Failure, Target
+from lockgate.protocol.errors import (
+    LockgateError,
+    NeedsLogin,
+    ServerError,
+    StoreUnavailable,
+    TrustError,
+)
+from lockgate.protocol.text import one_line
+from lockgate.protocol.wire import Json
+from lockgate.upstream import Connection
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+log = logging.getLogger(__name__)
+
+# A server that never stops announcing changes must neither starve its callers nor spin us.
+_LISTINGS_IN_A_ROW = 3
+_PAUSE_SECONDS = 0.1
+
+
+async def connect(
+    core: "Core",
+    server: Server,
+    owner: str,
+    capabilities: Json,
+    tls: tuple[str, ...],
+    line: Line | None = None,
+) -> Connection:
+    """A new connection, whatever the server's trust state."""
+    if server.embedded:
+        return server.embedded
+    first, launch = server.located(), server.launch
+
+    def target() -> Target:
+        # Newer secrets go only where the older ones went.
+        return server.target if server.target and server.launch == launch else first
+
+    same = server.pin is not None and server.pin.launch == launch
+    # A start that timed out may have been a download, so the next gets a first start's time.
+    slow = (health := server.health.get(owner)) and health.failure.code == "timeout"
+    return await Connection.open(
+        first,
+        net=core.net,
+        credentials=core.logins.credentials(target, owner),
+        limits=core.config.limits,
+        capabilities=capabilities,
+        listener=line,
+        known=server.handshake if same and not slow else None,
+        pins=tls,
+        written=first.declared.scope not in ("domain", "registry") or first.declared.inside,
+        trace=functools.partial(_traced, core, server.name) if core.trace else None,
+    )
+
+
+def placed(core: "Core", error: LockgateError, server: Server) -> LockgateError:
+    """An error on the way in, with its stage and endpoint and without secrets."""
+    error.stage = error.stage or ("verify" if isinstance(error, TrustError) else "handshake")
+    error.endpoint = core.masker.text(error.endpoint or server.endpoint)
+    error.message = core.masker.text(error.message)
+    if isinstance(error, ServerError):
+        error.never_ran()
+    return error
+
+
+async def prepare(core: "Core", line: Line) -> None:
+    """Connect if need be, and compare what is listed with the pin."""
+    server = line.server
+    try:
+        if not line.connected:
+            _check_wanted(core, line)
+            tls = server.pin.tls if server.pin else ()
+            offered = capabilities(server)
+            line.connection = await connect(core, server, line.owner, offered, tls, line)
+            line.connected = True
+        await _compare(core, line)
+    except LockgateError as error:
+        placed(core, error, server)
+        # Many servers do one thing at a time. A restart would cost them what they have open.
+        if not (error.code == "timeout" and line.digests and line.alive and line.connection.busy):
+            await failed(core, line, error)
+        raise
+    except BaseException:
+        core.pool.retire(line)
+        raise
+    if (breaker := server.breakers.pop(line.owner, None)) and breaker.until:
+        core.changed()
+    core.spawn(core.listeners.restore(line))  # Not awaited: a notice would find this work running.
+
+
+async def failed(core: "Core", line: Line, error: LockgateError) -> None:
+    """Give up a line, and hold the error against its server if that is at fault."""
+    server, now = line.server, time.time()
+    core.pool.retire(line)
+    if line.outdated(core.config.limits) or isinstance(error, StoreUnavailable):
+        return
+    if line.digests and isinstance(error, ServerError) and error.interrupted:
+        return  # It worked before. Whether the server is down, the next connection will tell.
+    log.warning("%s: %s", one_line(server.name), one_line(str(error)))
+    if isinstance(error, TrustError):
+        await pins.drifted(core, server, error)
+        return
+    failure, retry_at = Failure.of(error), 0.0
+    if not isinstance(error, NeedsLogin):
+        breaker = server.breakers.setdefault(line.owner, Breaker(failure))
+        breaker.failed(failure, now, core.config.limits)
+        retry_at = breaker.until
+    server.health[line.owner] = health = Health(failure, now, retry_at)
+    core.changed()
+    with contextlib.suppress(StoreUnavailable):
+        await core.store.put(HEALTH, f"{server.key}/{line.owner}", health)
+
+
+async def _compare(core: "Core", line: Line) -> None:
+    server = line.server
+    for _ in range(_LISTINGS_IN_A_ROW):
+        notices = line.notices
+        live = await listing.read(line.connection, server.entry)
+        _check_wanted(core, line)
+        line.digests = await pins.compare(core, server, line.owner, live)
+        if line.notices == notices:
+            limits = core.config.limits
+            seconds = listing.lifetime(live.ttl_ms, limits.recheck_seconds, limits)
+            line.fresh_until = time.monotonic() + max(seconds, limits.recheck_min_seconds)
+            break
+        await asyncio.sleep(_PAUSE_SECONDS)
+    for callback in core.on_listed:
+        callback(server, live)
+
+
+def _check_wanted(core: "Core", line: Line) -> None:
+    if line.outdated(core.config.limits):
+        problem = "The server's entry changed while it was being connected"
+        raise ServerError("disconnected", problem).never_ran().disconnected()
+
+
+def _traced(core: "Core", server: str, direction: str, message: Json) -> None:
+    if core.trace:
+        core.trace(f"{server} {direction}", core.masker.value(message))

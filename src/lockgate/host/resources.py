@@ -1,0 +1,161 @@
+"""Routing resources: by listing, then by template, then by links returned to that caller.
+
+URIs stay as they are. Only one that several servers claim is qualified, and then for all of them,
+so that no server can take over another's.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from lockgate.host.call import Call
+from lockgate.host.catalog import Item
+from lockgate.host.line import Line
+from lockgate.host.resource_cache import ReadCache
+from lockgate.host.resource_links import Links
+from lockgate.host.resource_lists import Lists
+from lockgate.host.server import Server
+from lockgate.model.caller import Caller
+from lockgate.policy import standing, uris
+from lockgate.policy.standing import Standing
+from lockgate.protocol.errors import INVALID_PARAMS, RpcError
+from lockgate.protocol.wire import Json
+from lockgate.upstream import Exchange
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+
+class Place(Struct, frozen=True):
+    server: Server
+    uri: str  # The server's own.
+    template: Item | None = None
+
+    @property
+    def standing(self) -> Standing:
+        if self.template:
+            return self.template.standing
+        trusted = self.server.state == "trusted"
+        return standing.of_read(self.server.entry, "trusted" if trusted else "restricted")
+
+
+class Resources:
+    def __init__(self, core: "Core") -> None:
+        self.lists = Lists(core)
+        self.links = Links(core)
+        self.cache = ReadCache()
+        self._core = core
+
+    def forget(self) -> None:
+        self.lists.clear()
+        self.cache.clear()
+
+    def noticed(self, line: Line, method: str, params: Json) -> None:
+        if method == "notifications/resources/list_changed":
+            self.lists.outdate(line.server)
+            self._core.listeners.resources_changed(line.server, line.slot)
+        elif method == "notifications/resources/updated" and type(params.get("uri")) is str:
+            self.cache.drop(line.server.key, params["uri"])
+            self._core.listeners.resource_updated(line, params)
+
+    async def listed(self, caller: Caller) -> list[Json]:
+        lists = await self._lists(caller, fresh=True)
+        claims = Counter(uri for items in lists.values() for uri in items)
+        return [
+            {**item, "uri": _known_as(server, uri, claims)}
+            for server, items in lists.items()
+            for uri, item in items.items()
+        ]
+
+    def templates(self, caller: Caller) -> dict[str, Item]:
+        catalog = self._core.catalog(caller)
+        shown = catalog.shown(catalog.templates, caller)
+        claims = Counter(item.name for item in shown)
+        return {_known_as(item.server, item.name, claims): item for item in shown}
+
+    async def locate(self, caller: Caller, asked: str) -> Place:
+        name, uri = uris.unqualified(asked)
+        places = await self._claims(caller, name, uri, fresh=False)
+        if len(places) != 1:
+            places = await self._claims(caller, name, uri, fresh=True)
+            linked = await self.links.servers(caller, uri)
+            servers = self._core.catalog(caller).open_to(caller)
+            by_link = [s for s in servers if s.key in linked and name in (None, s.name)]
+            if not places:
+                places = [Place(server, uri) for server in by_link]
+            elif len(chosen := [place for place in places if place.server in by_link]) == 1:
+                places = chosen
+        if not places:
+            raise RpcError(INVALID_PARAMS, "Resource not found", {"uri": asked})
+        if len(places) > 1:
+            choices = " or ".join(uris.qualified(place.server.name, uri) for place in places)
+            problem = f"Several servers have this resource. Ask for {choices}"
+            raise RpcError(INVALID_PARAMS, problem, {"uri": asked, "code": "resource_ambiguous"})
+        return places[0]
+
+    async def may_watch(self, caller: Caller, place: Place) -> bool:
+        """Subscribing tells the server a URI, and has no round in which to ask for consent."""
+        handshake, rights, runs = place.server.handshake, place.standing, self._core.runs
+        offer = handshake.capabilities.get("resources") if handshake else {"subscribe": True}
+        if rights.policy != "allow" or type(offer) is not dict or not offer.get("subscribe"):
+            return False
+        if "egress" not in rights.labels:
+            return True
+        return not await runs.objection(await runs.of(caller, time.time()), place.server.key)
+
+    async def read(self, call: Call, line: Line, params: Json, exchange: Exchange) -> Json:
+        """An admitted read, from the cache for as long as the server's hints allow."""
+        caller, server, uri = call.request.caller, call.route.server, call.route.name
+        plain = params.keys() <= {"uri", "_meta"}  # A later round depends on its answers.
+        result = self.cache.get(server.key, uri, caller.id) if plain else None
+        if result is None:
+            drops = self.cache.drops
+            result = await line.connection.request("resources/read", params, exchange)
+            if result["resultType"] != "complete":
+                return result
+            ttl_ms = result.get("ttlMs")
+            ttl_ms = ttl_ms if plain and type(ttl_ms) is int and ttl_ms > 0 else 0
+            public = result.get("cacheScope") == "public" and not server.entry.per_user
+            result = result | {"ttlMs": ttl_ms, "cacheScope": "public" if public else "private"}
+            if ttl_ms and drops == self.cache.drops:
+                reader = "" if public else caller.id
+                self.cache.put(server.key, uri, reader, result, self._core.config.limits)
+        if caller.agent or call.route.standing.scopes or call.route.standing.labels:
+            result = result | {"cacheScope": "private"}  # A shared cache knows none of our rules.
+        if call.request.params["uri"] != uri and type(contents := result.get("contents")) is list:
+            result = result | {"contents": [_qualified(server, part) for part in contents]}
+        return result
+
+    async def _lists(self, caller: Caller, *, fresh: bool) -> dict[Server, dict[str, Json]]:
+        servers = self._core.catalog(caller).open_to(caller)
+        found = await asyncio.gather(*(self.lists.of(s, caller.user, fresh=fresh) for s in servers))
+        return dict(zip(servers, found, strict=True))
+
+    async def _claims(self, caller: Caller, name: str | None, uri: str, fresh: bool) -> list[Place]:
+        lists = await self._lists(caller, fresh=fresh)
+        listing = [s for s, items in lists.items() if uri in items and name in (None, s.name)]
+        if listing:
+            return [Place(server, uri) for server in listing]
+        catalog = self._core.catalog(caller)
+        fits = [
+            (fit, item)
+            for item in catalog.shown(catalog.templates, caller)
+            if name in (None, item.server.name) and (fit := uris.fit(item.name, uri)) is not None
+        ]
+        best = max((fit for fit, _ in fits), default=None)
+        closest = {item.server: item for fit, item in fits if fit == best}
+        return [Place(server, uri, item) for server, item in closest.items()]
+
+
+def _known_as(server: Server, uri: str, claims: Counter[str]) -> str:
+    uncontested = claims[uri] == 1 and uris.unqualified(uri)[0] is None
+    return uri if uncontested else uris.qualified(server.name, uri)
+
+
+def _qualified(server: Server, part: object) -> object:
+    if type(part) is dict and type(part.get("uri")) is str:
+        return {**part, "uri": uris.qualified(server.name, part["uri"])}
+    return part
