@@ -2,9 +2,9 @@
 
 from lockgate.check import results
 from lockgate.check.report import Report
-from lockgate.check.words import size
 from lockgate.config.limits import Limits
 from lockgate.policy import schemas, shaping
+from lockgate.policy.cost import size
 from lockgate.policy.masking import Masker
 from lockgate.protocol import errors, headers
 from lockgate.protocol.errors import RpcError, ServerError
@@ -41,6 +41,9 @@ async def check_call(
     else:
         kind = "an isError result" if result.get("isError") else "a result"
         outcome = f"{kind} with {size(shaping.text_of(result)):,} bytes of text"
+        # Or a misspelt argument would pass for a check of the tool's real answer.
+        if not schemas.broken(tool) and (fault := schemas.checker(tool["inputSchema"])(arguments)):
+            outcome += f", to arguments that do not fit its schema: {fault}"
         faults += results.judge_result(tool, result, masker, hosted=report.profile == "hosted")
     for rule, message in faults:
         report.add(rule, message, f"tool:{tool['name']}")

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from lockgate.check.rules import Finding
-from lockgate.check.words import DESTROYS, READS, VERBS, WRITES, size, tokens, words
+from lockgate.check.words import DESTROYS, READS, VERBS, WRITES, words
 from lockgate.config.schema import Names
 from lockgate.model.pin import Definitions
 from lockgate.policy import names, schemas
-from lockgate.protocol import wire
+from lockgate.policy.cost import size
 from lockgate.protocol.wire import Json
 from lockgate.trust import hints
 
@@ -19,6 +19,7 @@ MAX_TOOLS = 40
 MAX_TOKENS = 10_000
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_ALTERED = re.compile(r"[^A-Za-z0-9_-]")
 _SNAKE_CASE = re.compile(r"[a-z][a-z0-9]*(?:_[a-z0-9]+)*")
 _FILLER = frozenset(("a", "an", "the", "this", "tool", "to", "of", "for", "function", "that"))
 _LIMIT = re.compile(
@@ -64,12 +65,6 @@ def judge_texts(definitions: Definitions) -> Iterator[Finding]:
             yield Finding("poisoning", f"Its {hint.path} {hint.message}", key)
 
 
-def context_cost(tools: list[Json], instructions: str | None) -> int:
-    """The tokens that a host puts before the model."""
-    shown = [[tool.get(key) for key in ("name", "description", "inputSchema")] for tool in tools]
-    return tokens(wire.text(shown) + (instructions or ""))
-
-
 def judge_size(count: int, cost: int) -> Iterator[Finding]:
     if count > MAX_TOOLS:
         yield Finding("too-many-tools", f"It lists {count:,} tools")
@@ -84,8 +79,8 @@ def _name(name: str, prefix: str, style: Names) -> Faults:
         yield "name-style", "The name is a single word"
     elif VERBS.isdisjoint(words(name)):
         yield "name-style", "The name holds none of the common verbs"
-    legal = name.replace(".", "_")  # Only its length is in question here.
-    (exported,) = names.export([(prefix, prefix, legal)], style).values()
+    legal, lead = (_ALTERED.sub("_", it) for it in (name, prefix))  # Only length is in question.
+    (exported,) = names.export([(lead, lead, legal)], style).values()
     if not exported.endswith(legal):
         yield "name-length", f"After the prefix {prefix!r} it is cut to {exported}"
 
@@ -117,7 +112,7 @@ def _annotations(name: str, annotations: Json, schema: Json) -> Faults:
     if reads is None and destroys is None:
         yield "annotations-missing", "It has neither readOnlyHint nor destructiveHint"
         return
-    verb = next((word for word in words(name) if word in VERBS), None)
+    verb = _verb(name)
     if reads and destroys:
         yield "annotations-implausible", "It is marked both read-only and destructive"
     elif reads and verb in WRITES:
@@ -129,6 +124,14 @@ def _annotations(name: str, annotations: Json, schema: Json) -> Faults:
     guarded = any(_GUARD.search("_".join(words(it))) for it in _properties(schema))
     if not (reads or guarded or annotations.get("idempotentHint")):
         yield "write-unguarded", "It is marked neither read-only nor idempotent, and takes no key"
+
+
+def _verb(name: str) -> str | None:
+    """The name's first verb, unless another may overrule it, as in charge_get or list_delete."""
+    first, *others = [word for word in words(name) if word in VERBS] or [""]
+    opposite = READS if first in WRITES else WRITES
+    overruled = others and first not in DESTROYS and others[-1] in opposite
+    return None if overruled else first
 
 
 def _properties(schema: Json) -> Json:

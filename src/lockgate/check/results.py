@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from lockgate.check.words import size, tokens, words
+from lockgate.check.words import words
 from lockgate.policy import schemas, shaping
+from lockgate.policy.cost import size, tokens
 from lockgate.policy.masking import Masker
 from lockgate.protocol import wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.wire import Json
 
 WARN_TOKENS = 10_000
-CUT_TOKENS = 25_000
-CUT_BYTES = 64 * 1024
+CUT_BYTES = 64 * 1024  # By our estimate this comes before the other cut, at 25,000 tokens.
 
 _TRACES = {
     "Python": r"Traceback \(most recent call last\):",
@@ -23,17 +23,21 @@ _TRACES = {
     "Go": r"^goroutine [0-9]+ \[running\]:",
     "Rust": r"thread '[^'\n]{1,100}' (?:\([0-9]+\) )?panicked at ",
 }
+# Each leaves out what manuals write in a credential's place.
+_PLACEHOLDER = r"[$<{\[*]|(?i:pass(?:word)?|secret|x{3,200})@"
 _CREDENTIALS = {
     "a private key": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----",
     "a JWT": r"(?<![\w-])eyJ[\w-]{8,2000}\.eyJ[\w-]{8,8000}\.[\w-]{16}",
-    "an AWS access key": r"\b(?:AKIA|ASIA)[0-9A-Z]{16}\b",
+    "an AWS access key": r"\b(?:AKIA|ASIA)[0-9A-Z]{16}\b(?<!EXAMPLE)",
     "a GitHub token": r"\b(?:gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{40})",
     "a Slack token": r"\bxox[abprs]-[0-9]{8}",
-    "an API key": r"\b(?:sk-[\w-]{32}|[sr]k_live_[A-Za-z0-9]{16}|lg_[0-9a-f]{12}_[0-9a-f]{64})",
-    "a URL with a password": r"://[^/:@\s]{0,100}:[^/@\s]{4,200}@",
+    "an API key": r"(?<![\w-])sk-(?=[\w-]{0,99}[0-9])[\w-]{32}"
+    r"|\b(?:[sr]k_live_[A-Za-z0-9]{16}|lg_[0-9a-f]{12}_[0-9a-f]{64})",
+    "a URL with a password": rf"://[^/:@\s]{{0,100}}:(?!{_PLACEHOLDER})[^/@\s]{{4,200}}@",
 }
 _SECRET_FIELD = re.compile(
-    r"(?:^|_)(?:password|passwd|passphrase|secret|token|credentials?|apikey|cvv|cvc|card_number"
+    r"(?:^|_)(?:password|passwd|passphrase|secret|credentials?|apikey|cvv|cvc|card_number"
+    r"|(?<!page_)(?<!next_)(?<!max_)(?<!continuation_)token"
     r"|(?:api|private|secret|access)_key)$"
 )
 _FAILURE = re.compile(r"\s{0,20}(?:error|exception|fatal)\s?:", re.IGNORECASE)
@@ -49,7 +53,7 @@ def judge_result(tool: Json, result: Json, masker: Masker, *, hosted: bool) -> F
     # Some hosts show the model the text, and others the structured content.
     shown = max(text, wire.text(result.get("structuredContent")), key=size)
     measure = f"The result is {size(shown):,} bytes, about {tokens(shown):,} tokens"
-    if size(shown) > CUT_BYTES or tokens(shown) > CUT_TOKENS:
+    if size(shown) > CUT_BYTES:
         yield "result-cut", measure
     elif tokens(shown) > WARN_TOKENS:
         yield "result-large", measure

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from lockgate.auth.credentials import Credentials, Fixed
 from lockgate.check import design
-from lockgate.check.authorization import check_authorization
+from lockgate.check.authorization import OPEN, check_authorization
 from lockgate.check.calls import CAPABILITIES, check_call
 from lockgate.check.endpoint import Endpoint, judge_guards
 from lockgate.check.listing import (
@@ -31,9 +31,11 @@ from lockgate.config.files import Config
 from lockgate.config.limits import Limits
 from lockgate.config.schema import PROFILES, Rules
 from lockgate.discovery.manifests import Manifests, Site
+from lockgate.discovery.pastes import short_name
 from lockgate.model.pin import INSTRUCTIONS, Definitions
 from lockgate.model.server import Handshake, Target
 from lockgate.net import Net
+from lockgate.policy.cost import context_cost
 from lockgate.policy.masking import Masker
 from lockgate.protocol.errors import ConfigError, RpcError, ServerError
 from lockgate.protocol.wire import Json
@@ -51,7 +53,7 @@ class Check:
     profile: str = "local"
     calls: Sequence[tuple[str, Json]] = ()
     ignore: Collection[str] = ()
-    prefix: str | None = None  # Default: the server's own name.
+    prefix: str | None = None  # Default: what `lockgate add` makes of the server's own name.
     public_url: str | None = None
     sign_in: Callable[[Net], AbstractAsyncContextManager[Credentials]] | None = None
     trace: Callable[[str, Json], None] | None = None
@@ -82,7 +84,7 @@ class Check:
             if error.stage == "login" or error.code in _REFUSED_CREDENTIALS:
                 report.add("auth-needed", error.message)
             else:
-                report.add("connect-failed", f"{error.message} ({error.code})")
+                report.add("connect-failed", f"{error.message.rstrip()} ({error.code})")
         finally:
             await self._net.close()
         if self._stray:
@@ -105,8 +107,14 @@ class Check:
 
     @contextlib.asynccontextmanager
     async def _signed_in(self) -> AsyncIterator[None]:
-        fixed = contextlib.nullcontext(self._credentials)
-        async with self.sign_in(self._net) if self.sign_in else fixed as self._credentials:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                if self.sign_in:
+                    self._credentials = await stack.enter_async_context(self.sign_in(self._net))
+            except ServerError as error:
+                if self._report.facts.get("authorization") != OPEN:
+                    raise
+                self._report.facts["login"] = f"not done: {error.message}"
             bearer = (await self._credentials.headers()).get("Authorization", "")
             self._masker = Masker({*self.target.secrets, bearer.rpartition(" ")[2]})
             yield
@@ -130,15 +138,15 @@ class Check:
 
     def _judge_handshake(self, handshake: Handshake) -> None:
         info, report = handshake.server_info, self._report
-        report.facts["server"] = " ".join(str(info[k]) for k in ("name", "version") if k in info)
+        report.facts["server"] = " ".join(str(info[k]) for k in ("name", "version") if info.get(k))
         report.facts["transport"] = handshake.transport
         report.facts["versions"] = list(handshake.supported_versions or [handshake.version])
-        if handshake.legacy:
+        if handshake.transport == "sse":  # Which has no newer version, whatever the SDK.
+            report.add("sse-transport", "It answers only as HTTP+SSE")
+        elif handshake.legacy:
             report.add(
                 "legacy-only", f"The newest version that it agrees to is {handshake.version}"
             )
-        if handshake.transport == "sse":
-            report.add("sse-transport", "It answers only as HTTP+SSE")
         if handshake.capabilities.get("tools") is None:
             declared = ", ".join(handshake.capabilities) or "nothing"
             report.add("no-tools-capability", f"It declares {declared}")
@@ -160,8 +168,8 @@ class Check:
             live[INSTRUCTIONS] = {"instructions": handshake.instructions}
         tools = lists["tools/list"]
         report.extend(judge_stability(tools, await self._tools(connection), whole=True))
-        prefix = self.prefix or str(handshake.server_info.get("name", "")).rpartition("/")[2]
-        cost = report.facts["tokens"] = design.context_cost(tools, handshake.instructions)
+        prefix = self.prefix or short_name(str(handshake.server_info.get("name", "")))
+        cost = report.facts["tokens"] = context_cost(tools, handshake.instructions)
         report.extend(design.judge_tools(tools, prefix, PROFILES[self.profile].names))
         report.extend(design.judge_texts(live))
         report.extend(design.judge_size(len(tools), cost))

@@ -13,7 +13,7 @@ DESTROYS = frozenset(
     "delete destroy drop erase overwrite purge remove terminate truncate wipe".split()  # noqa: SIM905
 )
 WRITES = DESTROYS | frozenset(
-    """add append approve assign cancel charge create deploy disable edit enable insert install
+    """append approve assign cancel charge create deploy disable edit enable insert install
     invite modify move pay publish rename restart revoke save send set submit uninstall update
     upload upsert write""".split()  # noqa: SIM905
 )
@@ -21,7 +21,7 @@ VERBS = (
     READS
     | WRITES
     | frozenset(
-        """accept activate answer apply archive ask attach authorize block book branch build buy
+        """accept activate add answer apply archive ask attach authorize block book branch build buy
         call capture change checkout choose classify clean clear click clone close comment commit
         complete compress configure confirm connect convert copy crawl decode decrypt detach
         disconnect dismiss do download draft draw echo encode encrypt end evaluate exec execute
@@ -41,12 +41,3 @@ VERBS = (
 def words(name: str) -> list[str]:
     """The words of a name in any casing style, in lower case."""
     return [word.lower() for word in _WORD.findall(name)]
-
-
-def tokens(text: str) -> int:
-    """A rough count, since each model has its own tokenizer: four bytes to a token."""
-    return size(text) // 4
-
-
-def size(text: str) -> int:
-    return len(text.encode(errors="replace"))

@@ -83,6 +83,10 @@ class Limits(Section, frozen=True, kw_only=True):
     keep_alive_seconds: Seconds = 15
     drain_seconds: Seconds = 30
 
+    # The console
+    console_link_seconds: Seconds = 3600
+    console_session_seconds: Seconds = 12 * 3600
+
     # Audit
     audit_backlog: Count = 50_000
     audit_backlog_bytes: Count = 64 * MIB

@@ -81,7 +81,7 @@ class Identifier:
                 return await self._by_key(credential, agent, headers.get("lockgate-run"))
             if self._no_auth:
                 return Caller(agent=self._existing(agent))
-            if bearer and (provider := await self._provider()):
+            if bearer and (provider := await self.provider()):
                 return await self._by_token(provider, bearer, agent)
         except tokens.InvalidToken as error:
             raise self._unauthorized(agent, str(error)) from None
@@ -142,7 +142,7 @@ class Identifier:
         mine = [name for name, it in self._host.agents.items() if not groups.isdisjoint(it.groups)]
         return Caller(user=user, agent=_granted(agent, mine), scopes=tokens.scopes_of(claims))
 
-    async def _provider(self) -> tokens.Tokens | None:
+    async def provider(self) -> tokens.Tokens | None:
         if self._outdated():
             async with self._resolving:
                 if self._outdated():
