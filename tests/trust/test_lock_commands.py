@@ -59,6 +59,29 @@ async def test_a_colleague_sees_the_command_and_has_the_same_tools(project, clon
     assert (clone.folder / "lockgate.lock").read_text() == project.lock.read_text()
 
 
+def test_a_path_into_the_authors_folder_is_no_drift_in_a_clone(project, clone):
+    entry = project.entry | {"roots": [str(project.folder)]}
+    project.write(servers={"s": entry}).config = None
+    project.approve().cli("lock").ok()
+    assert str(project.folder) not in (text := project.lock.read_text())
+    for name in ("lockgate.toml", "lockgate.lock"):
+        shutil.copy(project.folder / name, clone.folder)
+    for words in ("verify --locked", "approve --from-lock --yes", "lock"):
+        clone.cli(*words.split()).ok()
+    assert (clone.folder / "lockgate.lock").read_text() == text
+
+
+def test_a_pulled_lockfile_shows_its_changes_and_lifts_no_restriction(project, clone, fake):
+    clone.cli("approve", "--from-lock", "--restricted", "--yes").ok()
+    fake.change_tool("echo", description="The new tool.")
+    project.approve().cli("lock").ok()
+    shutil.copy(project.lock, clone.folder)
+    shown = clone.cli("approve", "--from-lock", "--yes").ok().out
+    assert "The [-echo-]{+new+} tool." in shown
+    assert "Approved s as restricted" in shown
+    assert "Approved s as trusted" in clone.cli("approve", "s", "--from-lock", "--yes").ok().out
+
+
 async def test_a_cloned_lockfile_authorises_nothing_by_itself(clone, project, fake):
     async with clone.gateway() as served, served.client() as client:
         assert await refusal(client.call("s_echo")) == "server_pending"

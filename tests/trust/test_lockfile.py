@@ -1,11 +1,13 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from lockgate.model.entry import Entry, OAuth
 from lockgate.model.pin import Approved, Pin
 from lockgate.protocol.errors import ConfigError
 from lockgate.trust import definitions, lockfile
+from lockgate.trust.portable import Portable
 
 TOOL = {"name": "a", "description": "é \u202e \U000e0041 \ud83d \x7f", "x": {"max": 2**63 - 1}}
 
@@ -16,7 +18,8 @@ def pin(**fields):
 
 
 def text(**fields):
-    return lockfile.dumps({"s": lockfile.Locked.of(pin(**fields), {"command": "x"})})
+    entry = Portable.of(Entry(command="x"), "", "")
+    return lockfile.dumps({"s": lockfile.Locked.of(pin(**fields), entry)})
 
 
 def loads(text):
@@ -24,7 +27,7 @@ def loads(text):
 
 
 def portable(**fields):
-    return lockfile.portable(Entry(**fields), "/home/an/shop", "/home/an")
+    return Portable.of(Entry(**fields), "/home/an/shop", "/home/an").fields
 
 
 def test_a_pin_survives_the_file_and_hidden_characters_show():
@@ -83,3 +86,19 @@ def test_this_computers_folders_stay_out():
         "command": "${HOME}/bin/x",
         "args": ["<project>/docs", "--in=<project>", "/home/anna", "/mnt/home/an", "./docs"],
     }
+
+
+AN, CI = ("/home/an/shop", "/home/an"), ("/app", "/root")
+
+
+@pytest.mark.parametrize("path", ["/home/an/shop/a", "/home/an/a", "/app/a", "data:/root/a"])
+@pytest.mark.parametrize(("writer", "reader"), [(AN, CI), (CI, AN)])
+def test_an_entry_is_the_same_on_any_computer_but_its_paths_cannot_move(path, writer, reader):
+    def entry(path, folders):
+        return Portable.of(Entry(command="x", args=(path,), env={"KEY_FILE": path}), *folders)
+
+    locked = lockfile.Locked.of(pin(), entry(path, writer))
+    assert locked.changes(entry(path, reader)) == []
+    assert lockfile.Locked.of(pin(), entry(path, reader), locked) == locked
+    assert locked.changes(entry("/elsewhere/a", reader))
+    assert replace(locked, entry={"command": "y"}).changes(entry(path, reader))

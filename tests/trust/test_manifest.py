@@ -51,10 +51,15 @@ def test_either_digest_is_vouched_for_and_nothing_else():
     verified = verify(signed(), newest=ISSUED.timestamp())
     assert (verified.signature.publisher, verified.level) == ("acme", "trusted")
     for definition in (OLD, NEW):
-        approved, error = verified.vouch({"tool:a": definition})
-        assert (approved["tool:a"].scopes, error) == (("r",), None)
-    approved, error = verified.vouch({"tool:a": OLD | {"x": 1}, "tool:b": OLD})
-    assert (approved, error.code) == ({}, "signature_mismatch")
+        assert verified.vouched({"tool:a": definition})["tool:a"].scopes == ("r",)
+    assert verified.vouched({"tool:a": OLD | {"x": 1}, "tool:b": OLD}) == {}
+
+
+def test_a_newer_version_and_fewer_or_unknown_capabilities_are_no_mismatch():
+    card = signed(protocol_versions=("2025-11-25",), capabilities={"tools": {}, "prompts": {}})
+    offered = {"tools": {"listChanged": True}, "experimental": {}}
+    handshake = Handshake(version="2026-07-28", transport="http", capabilities=offered)
+    assert list(verify(card).check(handshake, {"tool:a": OLD})) == ["tool:a"]
 
 
 def test_a_jose_library_verifies_the_signature():

@@ -149,21 +149,32 @@ def spoil(site, fault):
         "unknown_key": lambda: site.resigned(keys.load(keys.generate())),
         "invalid": lambda: site.card | {"description": "Altered"},
         "stripped": lambda: site.card | {"_meta": {}},
-        "stripped_away": lambda: 404,
+        "stripped, by a 404": lambda: 404,
+        "unsupported": lambda: site.resigned(version=2),
+        "malformed": lambda: site.resigned(expires_at="soon"),
+        "mismatch, by a downgrade": lambda: site.resigned(protocol_versions=("2099-01-01",)),
+        "mismatch, by a capability": lambda: site.resigned(capabilities={"tools": {}}),
     }[fault]()
 
 
-FAULTS = ("expired", "premature", "wrong_endpoint", "unknown_key", "invalid", "mismatch")
+FAULTS = (
+    *("unsupported", "malformed", "unknown_key", "invalid", "wrong_endpoint", "expired"),
+    *("premature", "mismatch", "mismatch, by a downgrade", "mismatch, by a capability"),
+)
 
 
-@pytest.mark.parametrize("fault", [*FAULTS, "rolled_back", "stripped", "stripped_away"])
+def code_of(fault):
+    return f"signature_{fault.partition(',')[0]}"
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, "rolled_back", "stripped", "stripped, by a 404"])
 async def test_a_bad_signature_shuts_a_server_out_until_it_is_mended(site, project, fake, fault):
     good = site.card
     async with project.gateway() as served, served.client() as client:
         await let_in(served)
         spoil(site, fault)
         served.core.manifests.drop(site.url + "/server-card")
-        code = f"signature_{fault.removesuffix('_away')}"
+        code = code_of(fault)
         assert await refusal(client.call("s_echo")) == code
         assert (await tools(client), fake.calls()) == (set(), [])
         ran = await site.cli("approve", "--all", "--yes")
@@ -179,12 +190,32 @@ async def test_a_bad_signature_shuts_a_server_out_until_it_is_mended(site, proje
 async def test_a_bad_signature_lets_no_server_in(site, fake, fault):
     spoil(site, fault)
     status = await site.status()
-    assert (status["state"], status["failure"]["code"]) == ("pending", f"signature_{fault}")
-    if fault != "mismatch":
+    assert (status["state"], status["failure"]["code"]) == ("pending", code_of(fault))
+    if not fault.startswith("mismatch"):
         assert not any("x-api-key" in request.headers for request in fake.requests)
     (await site.cli("approve", "s", "--yes", "--ignore-signature")).ok()
     status = await site.status()
     assert (status["state"], status["publisher"]) == ("trusted", None)
+
+
+async def test_a_key_that_loses_an_origin_no_longer_speaks_for_it(site, project, fake):
+    async with project.gateway() as served, served.client() as client:
+        await let_in(served)
+        site.origin = "https://example.com"
+        await site.trust()
+        assert await refusal(client.call("s_echo")) == "signature_wrong_origin"
+    assert fake.calls() == []
+
+
+async def test_a_server_of_both_eras_is_signed_for_both(unsigned, project, fake):
+    site = unsigned
+    fake.update(era="both")
+    claims, _ = manifest.read(await site.sign())
+    assert claims.protocol_versions == ("2026-07-28", "2025-11-25")
+    await site.trust()
+    project.write(servers={"s": {"url": site.url, "era": "legacy"}})
+    status = await site.status()
+    assert (status["state"], status["version"]) == ("trusted", "2025-11-25")
 
 
 async def test_an_unreachable_card_leaves_the_pin_in_force(site, project, fake):
@@ -248,6 +279,14 @@ def test_keygen_guards_the_key_and_overwrites_nothing(project):
     assert stat.S_IMODE(key.stat().st_mode) == 0o600
     (project.folder / "lockgate-signing.key.pub").unlink()
     assert (project.cli("keygen").status, key.read_text()) == (2, before)
+
+
+@pytest.mark.parametrize("slip", [("--out", "./k"), ("--scope", "echo="), ("--scope", "a b")])
+def test_a_slip_signs_nothing_and_spares_the_key(project, fake, slip):
+    project.cli("keygen", "k").ok()
+    words = ["--key", "k", "--endpoint", "https://example.com", *slip, "--", *fake.command]
+    assert project.cli("sign", *words).status == 2
+    assert keys.load((project.folder / "k").read_text())
 
 
 def test_keys_that_are_mixed_up_are_named_and_not_shown(project, fake):

@@ -14,7 +14,7 @@ from lockgate.model.caller import OWNER
 from lockgate.model.pin import Pin
 from lockgate.protocol.errors import LockgateError, TrustError
 from lockgate.protocol.text import command, one_line
-from lockgate.trust import diff, hints
+from lockgate.trust import definitions, hints
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
@@ -26,7 +26,10 @@ async def adopt(core: "Core", names: list[str], yes: bool, restricted: bool) -> 
     offered: list[tuple[Server, Pin]] = []
     for server in [core.servers.named(name) for name in names] or _unnamed(core, lock):
         try:
-            offered.append((server, _show(core, lock, server)))
+            view.entry(server, core.servers.secrets)
+            pin = _narrowed(_locked(lock, server), server, restricted, named=bool(names))
+            _show(core, server, pin)
+            offered.append((server, pin))
         except LockgateError as error:
             output.problem(error)
             status = max(status, error.exit_status)
@@ -37,13 +40,10 @@ async def adopt(core: "Core", names: list[str], yes: bool, restricted: bool) -> 
     if not (yes or await prompts.confirm(question, otherwise="Read the above, then pass --yes.")):
         raise TrustError("approval_declined", "Nothing was approved", stage="verify")
     for server, pin in offered:
-        level = "restricted" if restricted else pin.level
-        denied = {key: it for key, it in server.approved.items() if it.level == "denied"}
-        pin = replace(pin, level=level, definitions=pin.definitions | denied)
         pin = replace(pin, approved_by=OWNER, approved_at=time.time())
         detail = {"endpoint": server.endpoint, "lockfile": str(lock.path)}
-        await pins.save(core, server, pin, by=OWNER, outcome=level, detail=detail)
-        output.line(f"Approved {one_line(server.name)} as {level}.", "green")
+        await pins.save(core, server, pin, by=OWNER, outcome=pin.level, detail=detail)
+        output.line(f"Approved {one_line(server.name)} as {pin.level}.", "green")
     return status
 
 
@@ -59,20 +59,40 @@ def _unnamed(core: "Core", lock: Lock) -> list[Server]:
     ]
 
 
-def _show(core: "Core", lock: Lock, server: Server) -> Pin:
-    view.entry(server, core.servers.secrets)
+def _locked(lock: Lock, server: Server) -> Pin:
     if (pin := lock.pin(server)) is None or pin.level == "denied":
         raise _differs(server, "is not approved in the lockfile")
-    if changes := diff.words(lock.servers[server.name].entry, lockfile.entry_of(server)):
+    if changes := lock.changes(server):
         view.words(changes)
         raise _differs(server, "has an entry that differs from the lockfile's")
     if server.origin != pin.origin:
         raise _differs(server, f"is at {server.origin}, but the lockfile says {pin.origin}")
-    let_in = {key: it for key, it in pin.definitions.items() if it.level != "denied"}
-    output.line(f"  Locked as {pin.level}: {view.count(let_in)}")
-    for key, approved in let_in.items():
-        view.warn(hints.poisoning(approved.definition), f"{key} ")
     return pin
+
+
+def _narrowed(pin: Pin, server: Server, restricted: bool, *, named: bool) -> Pin:
+    """What the user has taken away stays away. Only naming a server lifts its restriction."""
+    stays = not named and server.pin is not None and server.pin.level == "restricted"
+    approved = dict(pin.definitions)
+    for key, own in server.approved.items():
+        if own.level == "denied":
+            approved[key] = own
+        elif own.level == "restricted" and key in approved and approved[key].level == "trusted":
+            approved[key] = replace(approved[key], level="restricted")
+    level = "restricted" if restricted or stays else pin.level
+    return replace(pin, level=level, definitions=approved)
+
+
+def _show(core: "Core", server: Server, pin: Pin) -> None:
+    """The first time, a count and any hints. After that, what has changed."""
+    let_in = {key: it.definition for key, it in pin.definitions.items() if it.level != "denied"}
+    output.line(f"  To approve as {pin.level}: {view.count(let_in)}")
+    others = pins.other_tools(core, server) - {definitions.split(key)[1] for key in let_in}
+    for change in definitions.changes(server.approved, let_in):
+        if server.approved:
+            view.change(change, others)
+        elif change.new is not None:
+            view.warn(hints.poisoning(change.new, other_tools=others), f"{change.key} ")
 
 
 def _differs(server: Server, problem: str) -> TrustError:

@@ -77,7 +77,8 @@ async def _report(name: str | None, locked: bool, as_json: bool) -> set[str]:
     else:
         for finding in findings:
             _show(finding)
-        output.note(f"Compared with {held.path if held else 'the approved pins'}.", "dim")
+        basis = held.path if held else "the approved pins"
+        output.note(f"Compared with {basis}." if findings else "There is no server to compare.")
     return {finding.verdict for finding in findings}
 
 

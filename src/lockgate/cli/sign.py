@@ -1,11 +1,13 @@
 """`lockgate keygen` and `lockgate sign`, for a server's publisher."""
 
+import contextlib
 import json
 import os
+import re
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from msgspec.structs import replace
@@ -24,13 +26,17 @@ from lockgate.host.server import Server
 from lockgate.model.server import Declared
 from lockgate.net import urls
 from lockgate.protocol import wire
-from lockgate.protocol.errors import ConfigError, RpcError, ServerError, TrustError
+from lockgate.protocol.errors import ConfigError, NeedsLogin, RpcError, ServerError, TrustError
 from lockgate.protocol.text import one_line
 from lockgate.protocol.wire import Json
 from lockgate.trust import cards, definitions, hints, keys, manifest
 from lockgate.trust.manifest import Auth, Manifest, Signed
 
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
 _KEY_FILE = Path("lockgate-signing.key")
+_SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3.
 
 
 class AuthType(StrEnum):
@@ -108,27 +114,35 @@ async def sign(
     except ValueError as error:
         remedy = "Use the file that `lockgate keygen` wrote."
         raise ConfigError("signing_key_invalid", f"{key}: {error}", remedy=remedy) from None
+    if out and out.exists() and out.samefile(key):
+        raise typer.BadParameter("--out names the private key, which would be lost")
     base = _read_card(card) if card else None
-    before = _previous(previous, keys.public(private), endpoint) if previous else {}
+    before = _previous(previous, keys.public(private), endpoint) if previous else None
     live = await _list(target.declared)
     scopes = _scopes(scope or [], live)
     now = datetime.now(UTC)
     claims = Manifest(
         endpoint=endpoint,
-        protocol_versions=live.handshake.supported_versions or (live.handshake.version,),
+        protocol_versions=live.handshake.supported_versions,
         capabilities=live.handshake.capabilities,
         auth=Auth(auth.value, scopes.get("", ())),
-        definitions=_signed(live, before, scopes),
+        definitions={
+            key: Signed((definitions.digest(definition),), scopes.get(key, ()))
+            for key, definition in sorted(live.definitions.items())
+        },
         issued_at=now,
         expires_at=now + timedelta(days=days),
     )
+    if before:
+        claims = claims.spanning(before)
     try:
         document = manifest.sign(base or cards.plain(endpoint, live.handshake), claims, private)
     except ValueError as error:
         raise ConfigError("card_unsignable", f"The card cannot be signed: {error}") from None
     _write(document, out)
     counted = approve_view.count(live.definitions)
-    output.note(f"Signed {counted} for {endpoint}, until {claims.expires_at:%Y-%m-%d}.")
+    spoken = one_line(", ".join(claims.protocol_versions))
+    output.note(f"Signed {counted} for {endpoint} ({spoken}), until {claims.expires_at:%Y-%m-%d}.")
 
 
 def _endpoint(url: str) -> str:
@@ -142,19 +156,39 @@ def _endpoint(url: str) -> str:
 
 
 async def _list(declared: Declared) -> Live:
-    """Servers list more to a client that can answer more, so this one offers everything."""
-    entry = replace(declared.entry, may_ask=("elicitation", "sampling", "roots"))
-    server = Server(replace(declared, entry=entry), declared.key)
+    """Its handshake has the versions and capabilities of both eras, since hosts may use either."""
     async with open_core() as core:
-        server.resolve({}, replace(core.config.rules, local_servers=True), core.store.digest)
         with output.progress("Listing its definitions"):
-            inspection = await approval.inspect(core, server)
+            inspection = await _inspect(core, declared, "auto")
+            shakes = [inspection.live.handshake]
+            if not shakes[0].legacy:
+                with contextlib.suppress(ServerError):  # It speaks only the modern versions.
+                    shakes.append((await _inspect(core, declared, "legacy")).live.handshake)
     for key, problem in inspection.broken.items():
         output.note(one_line(f"Hosts will withhold {key}: {problem}"), "yellow")
     for key, definition in inspection.definitions.items():
         for hint in hints.poisoning(definition):
             output.note(one_line(f"Hint: {key} {hint.path} {hint.message}"), "yellow")
-    return inspection.live
+    versions = {it for shake in shakes for it in (shake.version, *shake.supported_versions)}
+    handshake = replace(
+        shakes[0],
+        supported_versions=tuple(sorted(versions, reverse=True)),
+        capabilities=shakes[-1].capabilities | shakes[0].capabilities,
+    )
+    return replace(inspection.live, handshake=handshake)
+
+
+async def _inspect(core: "Core", declared: Declared, era: str) -> approval.Inspection:
+    """Servers list more to a client that can answer more, so this one offers everything."""
+    entry = replace(declared.entry, era=era, may_ask=("elicitation", "sampling", "roots"))
+    server = Server(replace(declared, entry=entry), declared.key)
+    server.resolve({}, replace(core.config.rules, local_servers=True), core.store.digest)
+    try:
+        return await approval.inspect(core, server)
+    except NeedsLogin as error:
+        error.message = "The server wants a credential before it lists its tools"
+        error.remedy = "Pass --header 'Authorization: Bearer TOKEN', or sign from its command."
+        raise
 
 
 def _scopes(given: list[str], live: Live) -> dict[str, tuple[str, ...]]:
@@ -164,28 +198,19 @@ def _scopes(given: list[str], live: Live) -> dict[str, tuple[str, ...]]:
         tool, _, scope = text.rpartition("=")
         if (key := tool and f"tool:{tool}") and key not in live.definitions:
             raise typer.BadParameter(f"--scope names {tool!r}, which the server does not list")
+        if not _SCOPE.fullmatch(scope):
+            raise typer.BadParameter(f"{scope!r} is not one scope. Repeat --scope for each")
         scopes[key] = (*scopes.get(key, ()), scope)
     return scopes
 
 
-def _signed(
-    live: Live, before: dict[str, Signed], scopes: dict[str, tuple[str, ...]]
-) -> dict[str, Signed]:
-    """Of two previous digests, only the first, which was the newer, carries over."""
-    signed = {key: Signed(old.digests[:1], old.scopes) for key, old in before.items()}
-    for key, definition in live.definitions.items():
-        digests = (definitions.digest(definition), *(signed[key].digests if key in signed else ()))
-        signed[key] = Signed(tuple(dict.fromkeys(digests)), scopes.get(key, ()))
-    return dict(sorted(signed.items()))
-
-
-def _previous(path: Path, public_key: str, endpoint: str) -> dict[str, Signed]:
+def _previous(path: Path, public_key: str, endpoint: str) -> Manifest:
     """Verified, or whoever could edit the served card would have their digests signed."""
     card = _read_card(path)
     publisher = Publisher(key=public_key, origins=(urls.origin(endpoint),))
     try:
         issued = manifest.read(card)[0].issued_at.timestamp()  # It may have expired since.
-        return manifest.verify(card, endpoint, {"you": publisher}, issued).manifest.definitions
+        return manifest.verify(card, endpoint, {"you": publisher}, issued).manifest
     except TrustError as error:
         error.message, error.remedy = f"{path}: {error.message}", "Sign without --previous."
         raise

@@ -14,9 +14,9 @@ from lockgate.model.pin import Pin
 from lockgate.policy import schemas
 from lockgate.policy.masking import Masker
 from lockgate.protocol.errors import ConfigError
-from lockgate.protocol.wire import Json
-from lockgate.trust import lockfile, state
+from lockgate.trust import diff, lockfile, state
 from lockgate.trust.lockfile import Locked
+from lockgate.trust.portable import Portable
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
@@ -54,14 +54,18 @@ class Lock:
             self._pins[server.name] = basis, _pin(locked, server)
         return self._pins[server.name][1]
 
+    def changes(self, server: Server) -> list[diff.Change]:
+        """How the entry of a server that it has differs from the locked one."""
+        return self.servers[server.name].changes(_portable(server))
+
 
 def covers(config: Config, server: Server) -> bool:
     """A project's lockfile is shared, so the user's own servers stay out of it."""
     return config.project_file is None or server.declared.scope == "project"
 
 
-def entry_of(server: Server) -> Json:
-    return lockfile.portable(server.entry, server.declared.folder, str(Path.home()))
+def _portable(server: Server) -> Portable:
+    return Portable.of(server.entry, server.declared.folder, str(Path.home()))
 
 
 def write(core: "Core") -> tuple[dict[str, Locked], list[Server]]:
@@ -78,7 +82,7 @@ def write(core: "Core") -> tuple[dict[str, Locked], list[Server]]:
             continue
         if server.pin and server.state != "changed":
             _refuse_secrets(server)
-            servers[name] = Locked.of(server.pin, entry_of(server))
+            servers[name] = Locked.of(server.pin, _portable(server), before.get(name))
         else:
             unapproved.append(server)
             if name in before:
@@ -94,10 +98,11 @@ def write(core: "Core") -> tuple[dict[str, Locked], list[Server]]:
 
 def _pin(locked: Locked, server: Server) -> Pin:
     # The two forms of an entry hide secrets differently, so only real differences carry over.
-    entry, now = state.pinned_entry(server.entry), entry_of(server)
-    for name in now.keys() | locked.entry.keys():
-        if now.get(name) != locked.entry.get(name):
-            entry[name] = [{"locked": locked.entry.get(name)}]
+    entry, now = state.pinned_entry(server.entry), _portable(server)
+    if locked.changes(now):
+        for name in now.fields.keys() | locked.entry.keys():
+            if now.fields.get(name) != locked.entry.get(name):
+                entry[name] = [{"locked": locked.entry.get(name)}]
     return Pin(
         level=locked.level,
         entry=entry,

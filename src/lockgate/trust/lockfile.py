@@ -6,35 +6,26 @@
 3. It holds no secret and no folder of this computer, yet a change to either is still a change.
 """
 
-import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
-from pathlib import PurePath
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 
-from lockgate.config.variables import looks_secret, variables
-from lockgate.model.entry import Entry
 from lockgate.model.pin import INSTRUCTIONS, Approved, Level, Pin
 from lockgate.protocol import wire
 from lockgate.protocol.errors import ConfigError, RpcError
 from lockgate.protocol.text import is_hidden
 from lockgate.protocol.wire import Json
-from lockgate.trust import definitions
+from lockgate.trust import definitions, diff
+from lockgate.trust.portable import Portable
 
 VERSION = 1
 
 _OWN_DEPTH = 5  # Levels of the file above a definition.
-_FLAG = re.compile(r"--?[\w-]+")
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^/@\s]+)(?=@)")
-# NAME=value in a flag, a query or a connection string, or "Name: value" as a header is written.
-_ASSIGNED = re.compile(r"(?<![\w.{-])([\w.-]++)(?:=|: ?(?!//))")
-_VALUE = re.compile(r"(?:Bearer |Basic )?[^\s&;]*")
 _NOT_ASCII = re.compile(r"[^\n -~]")
 
 
@@ -54,16 +45,20 @@ class Locked(_Strict, frozen=True, kw_only=True):
 
     level: Level
     entry: Json
+    folders: str | None = None  # The fingerprint of those that `entry` leaves out.
     origin: str | None = None
     tls: tuple[str, ...] = ()
     publisher: str | None = None  # The id of the key that signed it.
     definitions: dict[str, LockedDefinition] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, pin: Pin, entry: Json) -> "Locked":
+    def of(cls, pin: Pin, entry: Portable, before: "Locked | None" = None) -> "Locked":
+        """An entry that is as it was `before` keeps its spelling, whoever locks it again."""
+        same = before if before and not before.changes(entry) else None
         return cls(
             level=pin.level,
-            entry=entry,
+            entry=same.entry if same else entry.fields,
+            folders=same.folders if same else entry.folders(entry.fields),
             origin=pin.origin,
             tls=tuple(sorted(pin.tls)),
             publisher=pin.signature.key_id if pin.signature else None,
@@ -77,6 +72,12 @@ class Locked(_Strict, frozen=True, kw_only=True):
                 for key, one in pin.definitions.items()
             },
         )
+
+    def changes(self, entry: Portable) -> list[diff.Change]:
+        """How an entry differs. Whose folders it names depends on where it is read."""
+        if self.folders == entry.folders(self.entry):
+            return []
+        return diff.words(self.entry, entry.fields)
 
     def approved(self) -> dict[str, Approved]:
         return {
@@ -123,60 +124,6 @@ def loads(text: str, source: str, max_depth: int) -> dict[str, Locked]:
             if not _is_key_of(key, one.definition):
                 raise _invalid(source, f"{name}'s {key} holds the definition of something else")
     return servers
-
-
-def portable(entry: Entry, project: str, home: str) -> Json:
-    """An entry's templates as the lockfile holds them.
-
-    A secret that the entry spells out becomes a fingerprint. Hiding it outright would let the
-    word after a flag such as --no-auth, which may be the package to run, change unnoticed.
-    """
-    folders = sorted([(project, "<project>"), (home, "${HOME}")], key=lambda pair: -len(pair[0]))
-    fields: Json = _scrubbed(msgspec.json.decode(msgspec.json.encode(entry)), folders)
-    fields.pop("enabled", None)
-    for table in ("env", "headers", "oauth"):
-        for name, value in fields.get(table, {}).items():
-            if looks_secret(name) and type(value) is str:
-                fields[table][name] = _fingerprint(value)
-    for index, (flag, value) in enumerate(pairwise(tuple(fields.get("args", ()))), 1):
-        if _FLAG.fullmatch(flag) and looks_secret(flag) and not value.startswith("-"):
-            fields["args"][index] = _fingerprint(value)
-    return fields
-
-
-def _scrubbed(value: Any, folders: list[tuple[str, str]]) -> Any:
-    if type(value) is dict:
-        return {name: _scrubbed(child, folders) for name, child in value.items()}
-    if type(value) is list:
-        return [_scrubbed(child, folders) for child in value]
-    if type(value) is not str:
-        return value
-    value = _URL_PASSWORD.sub(lambda match: match[1] + _fingerprint(match[2]), value)
-    value = "".join(_without_assigned_secrets(value))
-    for folder, name in folders:
-        if PurePath(folder).name:  # Not the root, which begins every path.
-            value = re.sub(rf"(?<![^\s=:]){re.escape(folder)}(?![^/\\:\s])", name, value)
-    return value
-
-
-def _without_assigned_secrets(text: str) -> Iterator[str]:
-    done = 0
-    for name in _ASSIGNED.finditer(text):
-        if (
-            name.start() >= done
-            and looks_secret(name[1])
-            and (value := _VALUE.match(text, name.end()))
-        ):
-            yield text[done : name.end()] + _fingerprint(value[0])
-            done = value.end()
-    yield text[done:]
-
-
-def _fingerprint(secret: str) -> str:
-    if variables(secret) or not secret:
-        return secret
-    slow = hashlib.pbkdf2_hmac("sha256", secret.encode(), b"lockgate.lock", 100_000, dklen=16)
-    return f"<secret-{slow.hex()}>"
 
 
 def _is_key_of(key: str, definition: Json) -> bool:

@@ -14,6 +14,7 @@ from msgspec import Meta, Struct, field
 
 from lockgate.config.schema import Publisher
 from lockgate.model.pin import Approved, Definitions, Signature
+from lockgate.model.server import Handshake
 from lockgate.protocol.errors import TrustError
 from lockgate.protocol.text import one_line
 from lockgate.protocol.wire import Json
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 META_KEY = "lockgate/manifest"
 VERSION = 1
 CLOCK_SKEW = 300  # Seconds by which a publisher's clock may be ahead.
+# Those by which a server's words reach a model. Others differ by transport and SDK.
+_CAPABILITIES = frozenset({"tools", "prompts", "resources", "completions", "logging"})
 
 Instant = Annotated[datetime, Meta(tz=True)]
 Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}$")]
@@ -51,23 +54,48 @@ class Manifest(Struct, frozen=True, kw_only=True, rename="camel"):
     issued_at: Instant
     expires_at: Instant
 
+    def spanning(self, old: "Manifest") -> "Manifest":
+        """Also valid for the deployment that `old` signed, though not for the one before that."""
+        signed = {key: Signed(it.digests[:1], it.scopes) for key, it in old.definitions.items()}
+        for key, it in self.definitions.items():
+            digests = it.digests + (signed[key].digests if key in signed else ())
+            signed[key] = Signed(tuple(dict.fromkeys(digests)), it.scopes)
+        return msgspec.structs.replace(
+            self,
+            protocol_versions=tuple(dict.fromkeys(self.protocol_versions + old.protocol_versions)),
+            capabilities=old.capabilities | self.capabilities,
+            definitions=dict(sorted(signed.items())),
+        )
+
 
 class Verified(Struct, frozen=True):
     manifest: Manifest
     signature: Signature
     level: Literal["trusted", "restricted"]
 
-    def vouch(self, live: Definitions) -> tuple[dict[str, Approved], TrustError | None]:
-        """9. The live definitions that are signed, and an error that names any others."""
+    def vouched(self, offered: Definitions) -> dict[str, Approved]:
+        """Those of the definitions that are signed."""
         approved = {}
-        for key, definition in live.items():
+        for key, definition in offered.items():
             signed, digest = self.manifest.definitions.get(key), definitions.digest(definition)
             if signed and digest in signed.digests:
                 approved[key] = Approved(definition, digest, scopes=signed.scopes)
-        if others := sorted(live.keys() - approved.keys()):
+        return approved
+
+    def check(self, handshake: Handshake, live: Definitions) -> dict[str, Approved]:
+        """All of the live definitions, or TrustError."""
+        # 9. The connection is no downgrade.
+        if handshake.version < (oldest := min(self.manifest.protocol_versions, default="")):
+            problem = f"The server speaks {handshake.version}, and is signed for {oldest} and later"
+            raise refusal("signature_mismatch", problem)
+        # 10. The server offers nothing that is not signed.
+        approved = self.vouched(live)
+        more = (handshake.capabilities.keys() & _CAPABILITIES) - self.manifest.capabilities.keys()
+        others = [f"the {name} capability" for name in sorted(more)]
+        if others := others + sorted(live.keys() - approved.keys()):
             problem = f"The server offers what its publisher did not sign: {', '.join(others[:10])}"
-            return approved, refusal("signature_mismatch", problem)
-        return approved, None
+            raise refusal("signature_mismatch", problem)
+        return approved
 
 
 def sign(card: Json, manifest: Manifest, key: "Ed25519PrivateKey") -> Json:

@@ -1,0 +1,100 @@
+"""An entry as the lockfile holds it: with no secret and no folder of this computer.
+
+What is left out still counts. A secret that the entry spells out becomes a fingerprint: hiding it
+outright would let the word after a flag such as --no-auth, which may be the package to run, change
+unnoticed. The folders get one too, by which the same entry is known on another computer.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from lockgate.config.variables import looks_secret, variables
+from lockgate.model.entry import Entry
+from lockgate.protocol.wire import Json
+
+_FLAG = re.compile(r"--?[\w-]+")
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^/@\s]+)(?=@)")
+# NAME=value in a flag, a query or a connection string, or "Name: value" as a header is written.
+_ASSIGNED = re.compile(r"(?<![\w.{-])([\w.-]++)(?:=|: ?(?!//))")
+_VALUE = re.compile(r"(?:Bearer |Basic )?[^\s&;]*")
+
+
+class Portable(Struct, frozen=True):
+    fields: Json
+    with_folders: Json
+
+    @classmethod
+    def of(cls, entry: Entry, project: str, home: str) -> "Portable":
+        written = fields = _without_secrets(entry)
+        folders = [(project, "<project>"), (home, "${HOME}")]
+        for folder, name in sorted(folders, key=lambda pair: -len(pair[0])):
+            fields = _without_folder(fields, folder, name)
+        return cls(fields, written)
+
+    def folders(self, fields: Json) -> str | None:
+        """The fingerprint of what `fields` leaves out of this entry, if they differ."""
+        if fields == self.with_folders:
+            return None
+        both = json.dumps([fields, self.with_folders], sort_keys=True)
+        return hashlib.sha256(both.encode()).hexdigest()[:32]
+
+
+def _without_secrets(entry: Entry) -> Json:
+    fields: Json = _each_string(msgspec.json.decode(msgspec.json.encode(entry)), _without_inline)
+    fields.pop("enabled", None)
+    for table in ("env", "headers", "oauth"):
+        for name, value in fields.get(table, {}).items():
+            if looks_secret(name) and type(value) is str:
+                fields[table][name] = _fingerprint(value)
+    for index, (flag, value) in enumerate(pairwise(tuple(fields.get("args", ()))), 1):
+        if _FLAG.fullmatch(flag) and looks_secret(flag) and not value.startswith("-"):
+            fields["args"][index] = _fingerprint(value)
+    return fields
+
+
+def _without_inline(text: str) -> str:
+    text = _URL_PASSWORD.sub(lambda match: match[1] + _fingerprint(match[2]), text)
+    return "".join(_without_assigned(text))
+
+
+def _without_assigned(text: str) -> Iterator[str]:
+    done = 0
+    for name in _ASSIGNED.finditer(text):
+        if (
+            name.start() >= done
+            and looks_secret(name[1])
+            and (value := _VALUE.match(text, name.end()))
+        ):
+            yield text[done : name.end()] + _fingerprint(value[0])
+            done = value.end()
+    yield text[done:]
+
+
+def _fingerprint(secret: str) -> str:
+    if variables(secret) or not secret:
+        return secret
+    slow = hashlib.pbkdf2_hmac("sha256", secret.encode(), b"lockgate.lock", 100_000, dklen=16)
+    return f"<secret-{slow.hex()}>"
+
+
+def _without_folder(fields: Json, folder: str, name: str) -> Any:
+    if not PurePath(folder).name:  # The root, which begins every path.
+        return fields
+    whole = re.compile(rf"(?<![^\s=:]){re.escape(folder)}(?![^/\\:\s])")
+    return _each_string(fields, lambda text: whole.sub(name, text))
+
+
+def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if type(value) is dict:
+        return {name: _each_string(child, change) for name, child in value.items()}
+    if type(value) is list:
+        return [_each_string(child, change) for child in value]
+    return change(value) if type(value) is str else value
