@@ -28,7 +28,7 @@ REFUSALS = {
 
 async def run(folder, wanted, *arguments):
     """The suite's outcome, and what ended each scenario that Lockgate did not play out."""
-    endings, one_at_a_time = {}, asyncio.Lock()  # One of the scenarios times its client.
+    endings, one_at_a_time = {}, asyncio.Lock()  # Or they could starve each other into timeouts.
 
     async def serve(reader, writer):
         job = json.loads(await reader.readline())
