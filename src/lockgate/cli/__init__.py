@@ -11,6 +11,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "Serve": {
         "serve": ("serve", "Run the gateway and the console over HTTP."),
+        "console": ("console", "Print a new one-time link to the console."),
         "stdio": ("stdio", "Run the gateway on stdin and stdout, for an editor."),
     },
     "Find and add servers": {

@@ -18,11 +18,11 @@ from lockgate.config.edit import ConfigDraft
 from lockgate.config.files import FILE_NAME, MAX_FILE_BYTES, Config
 from lockgate.config.variables import escape, templates, variables
 from lockgate.discovery import pastes
-from lockgate.discovery.adding import Additions, secret_prefix, secrets_of
+from lockgate.discovery.adding import Additions
 from lockgate.discovery.finder import preferred
 from lockgate.discovery.found import Found
 from lockgate.discovery.takeover import as_in_editor
-from lockgate.host import pins
+from lockgate.host import admin
 from lockgate.model.caller import OWNER
 from lockgate.model.candidate import Candidate, inputs_in
 from lockgate.model.entry import Entry
@@ -34,7 +34,6 @@ from lockgate.store import SECRETS, Tx
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
-    from lockgate.host.server import Server
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the change, and make none.")]
 Inputs = Annotated[
@@ -144,7 +143,7 @@ async def remove(
             output.line(draft.diff())
             return
         draft.save()
-        await forget(core, server)
+        await admin.forget(core, server, by=OWNER)
     output.line(f"Removed {one_line(name)} from {draft.path}.")
 
 
@@ -190,16 +189,6 @@ async def save(core: "Core", additions: Additions) -> None:
 
     await core.store.write(keep)
     additions.draft.save()
-
-
-async def forget(core: "Core", server: "Server") -> None:
-    """Clear what the store holds for a server that has left its file."""
-    others = (one.entry for one in core.servers.values() if one is not server)
-    unused = secrets_of(server.entry) - {key for entry in others for key in secrets_of(entry)}
-    for key in unused:
-        if key.startswith(secret_prefix(server.name)):  # Not one that the user set themselves.
-            await core.store.delete(SECRETS, key)
-    await pins.forget(core, server, by=OWNER)
 
 
 async def _find(core: "Core", words: list[str], via: str | None) -> list[Candidate]:

@@ -4,16 +4,12 @@ Nothing is left out, and each line of a server's text is indented, so none can p
 """
 
 import json
-import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-import msgspec
-
 from lockgate.cli import output
-from lockgate.config import variables
+from lockgate.host.facts import facts
 from lockgate.host.server import Server
-from lockgate.policy.masking import Masker
 from lockgate.protocol.text import one_line
 from lockgate.protocol.wire import Json
 from lockgate.trust import definitions, diff, hints, state
@@ -24,11 +20,7 @@ _VERBS: dict[str, output.Style] = {"new": "green", "changed": "yellow", "dropped
 
 def entry(server: Server, secrets: Mapping[str, str]) -> None:
     """What would run or be contacted, and which variable would go there."""
-    declared, target = server.declared, server.located()
-    shown = variables.resolve(declared, secrets, redact=True)
-    # In somebody else's file a literal is no secret of the user's, and may be the trap.
-    own = declared.scope in ("user", "store")
-    fields = state.pinned_entry(server.entry) if own else msgspec.to_builtins(server.entry)
+    declared, known = server.declared, list(facts(server, secrets))
     output.line(
         [
             (one_line(server.name), "bold"),
@@ -40,25 +32,8 @@ def entry(server: Server, secrets: Mapping[str, str]) -> None:
         output.line(f"  Changed: {one_line(server.reason)}", "yellow")
     if server.pin and server.pin.level != "denied":
         words(diff.words(server.pin.entry, state.pinned_entry(server.entry)))
-    if target.command:
-        _fact("runs", shlex.join(shown.command))
-        _fact("in", target.cwd or "the working folder")
-        if not server.entry.sandbox:
-            _fact("access", "everything that you can read and change")
-    else:
-        _fact("origin", server.origin or "")
-        _fact("url", shown.url.partition("?")[0] if own else shown.url)
-    for name, value in fields.items():
-        if name not in ("command", "args", "url"):
-            _fact(name, _json(value))
-    masker = Masker(target.secrets)
-    for name in sorted(shown.env.keys() - server.entry.env.keys()):
-        value = state.HIDDEN if variables.looks_secret(name) else masker.text(shown.env[name])
-        _fact("from file", f"{name}={value}")
-    destination = "this command" if target.command else server.origin
-    for place, template in variables.templates(server.entry):
-        for name in variables.variables(template):
-            _fact("sends", f"${{{name}}} to {destination}, in {place}")
+    for label, text in known:
+        _fact(label, text)
     warn(hints.entry(server.entry))
 
 

@@ -9,6 +9,7 @@ import typer
 from lockgate.cli import output, prompts
 from lockgate.cli.context import Locked, open_core, stop_signal, tracer
 from lockgate.cli.jsonlog import json_logs
+from lockgate.console import sessions
 from lockgate.gateway import server
 from lockgate.gateway.app import App
 from lockgate.gateway.workers import Worker, supervise
@@ -64,6 +65,7 @@ async def serve(
             async with server.listening(app, listener) as url:
                 if announce:
                     output.line(f"Serving MCP at {url}/mcp")
+                    output.line(await sessions.welcome(core, core.public_url or url))
                     for trouble in troubles(core.catalog(Caller()), Caller()):
                         output.line(trouble, "yellow")
                 if key:

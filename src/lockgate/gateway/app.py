@@ -15,6 +15,7 @@ from lockgate.protocol.errors import RpcError, StoreUnavailable
 
 # A path's first segment -> what makes its ASGI application from the App, imported on first use.
 ROUTES = {
+    "console": "lockgate.console.app:Console",
     "metrics": "lockgate.gateway.metrics:Metrics",
     "oauth": "lockgate.gateway.signin:SignIn",
 }

@@ -1,0 +1,101 @@
+"""The console as an ASGI application, and the checks that stand before every page.
+
+1. Only the sign-in pages and the static files are open, whatever `--no-auth` says.
+2. A route is for admins unless routes.py says otherwise.
+3. What changes or contacts anything is a POST with the session's token. The gateway has checked
+   its Origin.
+4. Pages run only our one script, load nothing from elsewhere, and cannot be framed.
+"""
+
+import hmac
+from collections.abc import Awaitable, Callable, MutableMapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Mount
+from starlette.routing import Route as HttpRoute
+from starlette.staticfiles import StaticFiles
+
+from lockgate.auth.keys import ApiKeys
+from lockgate.console import sessions, text
+from lockgate.console.pages import entrance
+from lockgate.console.routes import ROUTES, Route
+from lockgate.console.visit import Visit, stale_form
+from lockgate.gateway import asgi
+from lockgate.protocol.errors import LockgateError
+
+if TYPE_CHECKING:
+    from lockgate.gateway.app import App
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
+        " connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Frame-Options": "DENY",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+}
+
+
+class Console:
+    def __init__(self, app: "App") -> None:
+        self.core = core = app.core
+        self.identifier = app.identifier
+        self.keys = ApiKeys(core.store, core.audit)
+        self.templates = text.environment()
+        static = StaticFiles(directory=Path(__file__).with_name("static"))
+        routes: list[BaseRoute] = [Mount("/console/static", static)]
+        for it in ROUTES:
+            routes.append(HttpRoute(f"/console{it.path}", self._endpoint(it), methods=[it.verb]))
+        self._app = Starlette(routes=routes, max_body_size=core.config.limits.request_bytes)
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        async def guarded(message: MutableMapping[str, Any]) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers["Cache-Control"] = "no-cache" if "etag" in headers else "no-store"
+            await send(message)
+
+        await self._app(scope, receive, guarded)
+
+    async def close(self) -> None:
+        self.keys.close()
+
+    def _endpoint(self, route: Route) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            visit = Visit(self, self.core, request)
+            try:
+                return await self._serve(route, visit)
+            except LockgateError as error:
+                visit.problem = error
+                return await visit.page(
+                    "problem" if visit.signed_in else "entrance", provider=False
+                )
+
+        return endpoint
+
+    async def _serve(self, route: Route, visit: Visit) -> Response:
+        visit.signed_in = await sessions.find(self.core, visit.secret)
+        if route.role != "anyone" and not visit.signed_in:
+            return entrance.turn_away(visit)
+        if route.role == "admin" and not visit.person.admin:
+            raise LockgateError("forbidden", "This is for admins", remedy="Ask one of yours.")
+        if route.verb == "POST":
+            fields = 4 * self.core.config.limits.tools_per_server
+            visit.form = await visit.request.form(max_files=0, max_fields=fields)
+            if not hmac.compare_digest(text.handle(visit.field("csrf")), text.handle(visit.csrf)):
+                raise stale_form()
+        try:
+            return await route.page(visit)
+        except LockgateError as error:
+            if route.back is None:
+                raise
+            visit.problem = error
+            return await route.back(visit)

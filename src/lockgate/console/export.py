@@ -1,0 +1,39 @@
+"""Audit records as a file. In a spreadsheet, every cell stays text."""
+
+import csv
+import io
+from collections.abc import Iterable
+from typing import Any
+
+from lockgate.model.record import Record, as_document
+from lockgate.protocol import wire
+from lockgate.protocol.text import one_line
+
+# The byte order mark tells Excel that this is UTF-8.
+CSV_HEAD = ("\ufeff" + ",".join(Record.__struct_fields__) + "\r\n").encode()
+_FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # The last four are the full-width forms.
+
+
+def csv_row(record: Record) -> bytes:
+    return _row(map(_cell, as_document(record).values())).encode()
+
+
+def json_line(record: Record) -> bytes:
+    return wire.dumps(as_document(record)) + b"\n"
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    text = one_line((value if type(value) is str else wire.text(value)).replace("\n", " "))
+    # Where the list separator is a semicolon, a spreadsheet starts a new cell after each.
+    return ";".join(f"'{it}" if _is_formula(it) else it for it in text.split(";"))
+
+
+def _is_formula(text: str) -> bool:
+    return text.lstrip(' "').startswith(_FORMULA)
+
+
+def _row(cells: Iterable[str]) -> str:
+    csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(cells)
+    return line.getvalue()

@@ -1,0 +1,108 @@
+"""Signing in to the console with OpenID Connect: the authorization code flow, with PKCE.
+
+An attempt travels in a sealed cookie, so any replica can finish it, and only for its own browser.
+"""
+
+import base64
+import contextlib
+import hashlib
+import secrets
+from collections.abc import Mapping
+from urllib.parse import quote_plus, urlencode
+
+from msgspec import Struct, field
+
+from lockgate.auth import tokens
+from lockgate.auth.tokens import Tokens
+from lockgate.auth.tokens_issuer import fetch_object, same_issuer, unavailable
+from lockgate.console.sessions import Session
+from lockgate.host.core import Core
+from lockgate.net import urls
+from lockgate.protocol.errors import LockgateError
+from lockgate.protocol.wire import Json
+
+_SCOPES = ("profile", "email", "groups")
+
+
+class Attempt(Struct, frozen=True):
+    redirect_uri: str
+    onward: str  # The console page that was asked for.
+    state: str = field(default_factory=secrets.token_urlsafe)
+    nonce: str = field(default_factory=secrets.token_urlsafe)
+    verifier: str = field(default_factory=secrets.token_urlsafe)
+
+
+async def begin(provider: Tokens, attempt: Attempt) -> str:
+    """Where to send the browser."""
+    metadata = await provider.metadata()
+    offered = metadata.get("scopes_supported")
+    scopes = [it for it in _SCOPES if it in (offered if type(offered) is list else _SCOPES[:2])]
+    challenge = hashlib.sha256(attempt.verifier.encode()).digest()
+    query = {
+        "response_type": "code",
+        "client_id": provider.identity.client_id,
+        "redirect_uri": attempt.redirect_uri,
+        "scope": " ".join(["openid", *scopes]),
+        "state": attempt.state,
+        "nonce": attempt.nonce,
+        "code_challenge": base64.urlsafe_b64encode(challenge).decode().rstrip("="),
+        "code_challenge_method": "S256",
+    }
+    endpoint = _endpoint(metadata, "authorization_endpoint")
+    return f"{endpoint}{'&' if '?' in endpoint else '?'}{urlencode(query)}"
+
+
+async def finish(
+    core: Core, provider: Tokens, attempt: Attempt | None, answer: Mapping[str, str]
+) -> Session:
+    identity, configured = provider.identity, core.config.settings.identity
+    if not (configured and attempt and answer.get("state") == attempt.state):
+        raise _failed("This sign-in has expired, or began in another browser")
+    if not same_issuer(answer.get("iss", identity.issuer), identity.issuer):  # RFC 9207
+        raise _failed("The answer is from another issuer")
+    if "code" not in answer:
+        raise _failed(f"The provider answered {answer.get('error', 'without a code')[:200]}")
+    id_token = await _exchange(core, provider, attempt, answer["code"])
+    try:
+        # OpenID Connect Core, section 3.1.3.7.
+        claims = await provider.verify_jwt(id_token, [identity.client_id or ""])
+        ours = claims.get("azp", identity.client_id) == identity.client_id
+        if not (ours and claims.get("sub") and claims.get("nonce") == attempt.nonce):
+            raise tokens.InvalidToken("The ID token is not for this sign-in")
+        user = tokens.user_of(claims, identity)
+    except tokens.InvalidToken as error:
+        raise _failed(str(error)) from None
+    name = str(claims.get("name") or claims.get("email") or user.removeprefix(tokens.USER_PREFIX))
+    return Session(user, name[:100], tokens.groups_of(claims, identity), configured.issuer)
+
+
+async def _exchange(core: Core, provider: Tokens, attempt: Attempt, code: str) -> str:
+    identity, metadata = provider.identity, await provider.metadata()
+    client_id, secret = identity.client_id or "", identity.client_secret
+    form = {
+        "grant_type": "authorization_code",
+        "code": code,
+        "redirect_uri": attempt.redirect_uri,
+        "code_verifier": attempt.verifier,
+    }
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    methods = metadata.get("token_endpoint_auth_methods_supported")
+    if secret and (type(methods) is not list or "client_secret_basic" in methods):
+        pair = f"{quote_plus(client_id)}:{quote_plus(secret)}"  # RFC 6749, section 2.3.1.
+        headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
+    else:
+        form |= {"client_id": client_id} | ({"client_secret": secret} if secret else {})
+    url = _endpoint(metadata, "token_endpoint")
+    with contextlib.closing(core.net.client(identity.issuer, ca_file=identity.ca_file)) as client:
+        granted = await fetch_object(client, core.config.limits, url, headers, urlencode(form))
+    return str(granted.get("id_token"))
+
+
+def _endpoint(metadata: Json, name: str) -> str:
+    if type(url := metadata.get(name)) is not str:
+        raise unavailable(f"The metadata has no {name}", metadata["issuer"])
+    return str(urls.parse(url))
+
+
+def _failed(problem: str) -> LockgateError:
+    return LockgateError("console_sign_in_failed", problem, stage="login", remedy="Sign in again.")

@@ -1,0 +1,203 @@
+"""Finding a server, adding it, and changing its settings. A saved secret never leaves the store."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+from starlette.responses import Response
+
+from lockgate.config.variables import escape, looks_secret, templates
+from lockgate.console import text
+from lockgate.console.pages import servers
+from lockgate.console.visit import Visit
+from lockgate.discovery import pastes
+from lockgate.discovery.finder import Finder
+from lockgate.discovery.found import Found
+from lockgate.discovery.manifests import Site
+from lockgate.host import admin
+from lockgate.model.candidate import Candidate, Input, inputs_in, placeholder
+from lockgate.model.entry import Entry, Label, OAuth, Policy
+from lockgate.protocol.errors import ConfigError, LockgateError, NeedsLogin
+
+_Answers = dict[str, str]
+_Auth = Literal["auto", "none", "header", "oauth", "client_credentials"]
+_Transport = Literal["auto", "http", "sse"]
+_LABELS: tuple[Label, ...] = ("private", "untrusted", "egress")
+_RESULTS = 30  # From each registry.
+
+
+class Choice(Struct, frozen=True):
+    candidate: Candidate
+    site: Site | None = None
+
+
+async def start(
+    visit: Visit, choices: list[Choice] | None = None, errors: Sequence[LockgateError] = ()
+) -> Response:
+    commands = admin.takes_commands(visit.core)
+    return await visit.page("add", choices=choices, errors=errors, commands=commands)
+
+
+async def find(visit: Visit) -> Response:
+    core, wanted = visit.core, visit.field("q")
+    finder = Finder(core.config, core.manifests, core.servers.secrets, retry=False)
+    if "command" in visit.form:
+        found = Found([pastes.command_line(visit.field("command"))])
+    elif pastes.is_snippet(wanted) or re.fullmatch(r"\S*[.:/]\S*", wanted):
+        found = await finder.locate(wanted)
+    elif wanted:
+        found = await finder.search(wanted.split(), _RESULTS)
+    else:
+        raise ConfigError("input_invalid", "Give a URL, a domain or a few words")
+    if found.errors and not found.candidates:
+        raise found.errors[0]
+    site = found.site and replace(found.site, token=None)
+    choices = [Choice(one, site) for one in found.candidates]
+    if len(choices) == 1 and not found.errors and (one := choices[0]).candidate.form:
+        entry = one.candidate.form
+        if entry.url or admin.takes_commands(core):
+            return await _form(visit, one, _values(entry) | {"name": _name(one.candidate)})
+    return await start(visit, choices, errors=found.errors)
+
+
+async def form(visit: Visit, tested: str = "") -> Response:
+    choice = visit.carried("choice", Choice)
+    fresh = _values(choice.candidate.entry()) | {"name": _name(choice.candidate)}
+    return await _form(visit, choice, _typed(visit) if "name" in visit.form else fresh, tested)
+
+
+async def trial(visit: Visit) -> Response:
+    draft = await _draft(visit)
+    try:
+        inspection = await admin.trial(visit.core, draft, by=visit.user)
+    except NeedsLogin:
+        return await form(visit, "It answers, and wants a sign-in. Add it, then choose Connect.")
+    return await form(visit, f"Found {text.count(len(inspection.live.tools), 'tool')}.")
+
+
+async def add(visit: Visit) -> Response:
+    server = await admin.save_server(visit.core, await _draft(visit), by=visit.user)
+    return visit.redirect(f"/servers/{server.key}", f"Added {server.name}.")
+
+
+async def settings(visit: Visit) -> Response:
+    server = servers.named(visit)
+    admin.require_stored(server)
+    values = _typed(visit) if visit.form else _values(server.entry)
+    return await visit.page("settings", server=server, entry=server.entry, values=values)
+
+
+async def change(visit: Visit) -> Response:
+    core, server = visit.core, servers.named(visit)
+    admin.require_stored(server)
+    old = Candidate(name=server.name, sources=(), form=server.entry)
+    candidate, answers = _filled(visit, old, enabled="enabled" in visit.form)
+    draft = await admin.draft(core, server.name, candidate, answers, old=server.entry)
+    await admin.save_server(core, draft, by=visit.user)
+    return visit.redirect(f"/servers/{server.key}", "Saved.")
+
+
+async def _form(visit: Visit, choice: Choice, values: dict[str, str], tested: str = "") -> Response:
+    entry = choice.candidate.form
+    return await visit.page("new", choice=choice, entry=entry, values=values, tested=tested)
+
+
+async def _draft(visit: Visit) -> admin.Draft:
+    choice = visit.carried("choice", Choice)
+    candidate, answers = _filled(visit, choice.candidate, enabled=True)
+    name = visit.field("name")
+    return await admin.draft(visit.core, name, candidate, answers, site=choice.site)
+
+
+def _name(candidate: Candidate) -> str:
+    return pastes.short_name(candidate.name)
+
+
+def _typed(visit: Visit) -> dict[str, str]:
+    """For showing the form again. The template prints no secret's field."""
+    return {name: visit.field(name) for name in visit.form}
+
+
+def _header(entry: Entry) -> str:
+    """The header that the form calls the credential."""
+    secret = (k for k, v in entry.headers.items() if looks_secret(k) or "${secret:" in v)
+    return next(secret, "")
+
+
+def _values(entry: Entry) -> dict[str, str]:
+    oauth, header = entry.oauth, _header(entry)
+    plain = {"client_id": oauth.client_id, "issuer": oauth.issuer}
+    switches = {"enabled": entry.enabled, "per_user": entry.per_user, "http": entry.allow_http}
+    return {
+        "transport": entry.transport,
+        "auth": "header" if header and entry.auth in (None, "none") else entry.auth or "auto",
+        "header": header,
+        "scopes": " ".join(oauth.scopes),
+        "policy": entry.policy,
+        **{name: (value or "").replace("$${", "${") for name, value in plain.items()},
+        **{name: "on" for name, on in switches.items() if on},
+        **dict.fromkeys(entry.labels, "on"),
+    }
+
+
+def _filled(visit: Visit, candidate: Candidate, *, enabled: bool) -> tuple[Candidate, _Answers]:
+    """The candidate as the form has changed it, and the answers to its inputs."""
+    assert candidate.form
+    entry = replace(
+        candidate.form,
+        enabled=enabled,
+        per_user="per_user" in visit.form,
+        policy=visit.choice("policy", Policy),
+        labels=tuple(label for label in _LABELS if label in visit.form),
+    )
+    inputs = list(candidate.inputs)
+    answers = {it.name: visit.field(f"input-{text.handle(it.name)}") for it in inputs}
+
+    def secret(field: str, name: str, kept: str | None) -> str | None:
+        if not visit.field(field):
+            return kept
+        inputs.append(Input(name, secret=True))
+        answers[name] = visit.field(field)
+        return placeholder(name)
+
+    if entry.url:
+        auth: _Auth = visit.choice("auth", _Auth)
+        headers = dict(entry.headers)
+        old = headers.pop(_header(entry), None)
+        if auth == "header":
+            name = visit.field("header") or "Authorization"
+            kept = old if name == _header(entry) else None
+            if not (value := secret("header_value", "header-value", kept)):
+                raise ConfigError("input_invalid", f"The header {name} needs a value")
+            headers[name] = value
+        oauth = OAuth()
+        if auth in ("auto", "oauth", "client_credentials"):
+            client, issuer = (escape(visit.field(it)) or None for it in ("client_id", "issuer"))
+            # A saved secret goes only where it went before.
+            same = (client, issuer) == (entry.oauth.client_id, entry.oauth.issuer)
+            kept = entry.oauth.client_secret if same else None
+            oauth = replace(
+                entry.oauth,
+                client_id=client,
+                issuer=issuer,
+                client_secret=client and secret("client_secret", "client-secret", kept),
+                scopes=tuple(visit.field("scopes").split()),
+            )
+        if auth == "client_credentials" and not oauth.client_secret:
+            raise ConfigError("input_invalid", "Client credentials need a client id and a secret")
+        entry = replace(
+            entry,
+            transport=visit.choice("transport", _Transport),
+            auth=None if auth == "auto" else "none" if auth == "header" else auth,
+            headers=headers,
+            oauth=oauth,
+            allow_http="http" in visit.form,
+        )
+    used = {name for _, template in templates(entry) for name in inputs_in(template)}
+    candidate = replace(candidate, form=entry, inputs=tuple(it for it in inputs if it.name in used))
+    answers = {name: value for name, value in answers.items() if value and name in used}
+    if missing := [it.name for it in candidate.missing if it.name not in answers]:
+        raise ConfigError("input_invalid", f"{missing[0]} needs a value")
+    return candidate, answers

@@ -1,0 +1,137 @@
+"""Reviewing what a server offers. What is pinned is what the page showed, or nothing."""
+
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from starlette.responses import Response
+
+from lockgate.console import text
+from lockgate.console.pages import servers
+from lockgate.console.visit import Visit
+from lockgate.host import admin, approval, pins, signed
+from lockgate.host.approval import Inspection
+from lockgate.host.server import Server
+from lockgate.model.pin import Level
+from lockgate.policy import standing
+from lockgate.protocol.errors import LockgateError, TrustError
+from lockgate.protocol.wire import Json
+from lockgate.trust import definitions, diff, hints
+from lockgate.trust.definitions import Change
+from lockgate.trust.hints import Hint
+
+_Level = Literal["trusted", "restricted"]
+_Choice = Literal["approve", "off", "hold"]
+
+
+class Field(NamedTuple):
+    path: str
+    pieces: list[tuple[diff.Mark, str, bool]]  # The last: whether a warning points at it.
+
+
+class Item(NamedTuple):
+    change: Change
+    verb: str
+    claim: str  # What its annotations say that it does.
+    fields: list[Field]
+    hints: list[Hint]
+
+
+async def show(visit: Visit) -> Response:
+    core, server = visit.core, servers.as_shown(visit)
+    admin.require_unlocked(core)
+    if not (server.usable or visit.field("despite")) and await _is_signed(visit, server):
+        return visit.redirect(f"/servers/{server.key}", "A trusted publisher signed this server.")
+    return await _page(visit, await _inspect(visit, server))
+
+
+async def approve(visit: Visit) -> Response:
+    core, server = visit.core, servers.as_shown(visit)
+    admin.require_unlocked(core)
+    level: _Level = visit.choice("level", _Level)
+    inspection = await _inspect(visit, server)
+    if inspection.digest != visit.field("digest"):
+        problem = f"{server.name} changed while you were reading, so nothing was approved"
+        visit.problem = TrustError("overtaken", problem, remedy="This is what it lists now.")
+        return await _page(visit, inspection)
+    choices: dict[str, Level | None] = {}
+    for change in _news(inspection):
+        name = f"choice-{text.handle(change.key)}"
+        choice = visit.choice(name, _Choice) if name in visit.form else "hold"
+        if choice != "approve":
+            choices[change.key] = "denied" if choice == "off" else None
+    await approval.approve(core, inspection, level=level, choices=choices, by=visit.user)
+    return visit.redirect(f"/servers/{server.key}", f"Approved {server.name} as {level}.")
+
+
+async def deny(visit: Visit) -> Response:
+    server = servers.named(visit)
+    await approval.deny(visit.core, server, by=visit.user)
+    return visit.redirect(f"/servers/{server.key}", f"Denied {server.name}.")
+
+
+async def _is_signed(visit: Visit, server: Server) -> bool:
+    try:
+        return await signed.adopt(visit.core, server, visit.user) is not None
+    except LockgateError as error:
+        if error.code.startswith("signature_"):
+            raise
+        return False  # Inspecting will meet the same fault, or get past it.
+
+
+async def _inspect(visit: Visit, server: Server) -> Inspection:
+    anyhow = visit.field("despite") == "tls_pin_mismatch"
+    return await approval.inspect(visit.core, server, user=visit.user, any_certificate=anyhow)
+
+
+async def _page(visit: Visit, inspection: Inspection) -> Response:
+    server = inspection.server
+    own = {definitions.split(key)[1] for key in inspection.definitions}
+    others = pins.other_tools(visit.core, server) - own
+    items = [_item(change, server, others) for change in _news(inspection)]
+    items.sort(key=lambda it: (not it.hints, it.verb != "changed"))
+    dropped = [change.key for change in inspection.changes if change.new is None]
+    return await visit.page(
+        "review", server=server, inspection=inspection, items=items, dropped=dropped
+    )
+
+
+def _news(inspection: Inspection) -> list[Change]:
+    return [change for change in inspection.changes if change.new is not None]
+
+
+def _item(change: Change, server: Server, others: Collection[str]) -> Item:
+    assert change.new is not None
+    found = hints.poisoning(change.new, other_tools=others, previous=change.old)
+    if change.old is None:
+        fields = diff.words(_skeleton(change.new), change.new)
+    else:
+        fields = diff.words(definitions.normal(change.old), definitions.normal(change.new))
+    verb = "unreviewed" if change.old is None and change.key in server.approved else change.verb
+    read_only = standing.hint(change.new, "readOnlyHint") is True
+    claim = "Says it only reads" if read_only else "May write"
+    claim = claim if change.key.startswith("tool:") else ""
+    return Item(change, verb, claim, [_marked(it, found) for it in fields], found)
+
+
+def _skeleton(value: Json) -> Json:
+    """Only the objects that hold something, so that a diff against it has a row for each leaf."""
+    return {key: _skeleton(it) for key, it in value.items() if type(it) is dict and it}
+
+
+def _marked(field: diff.Change, found: list[Hint]) -> Field:
+    """A field's pieces, cut where a warning's span of the new text begins and ends."""
+    spans = [hint.span for hint in found if hint.path == field.path and hint.span]
+    pieces: list[tuple[diff.Mark, str, bool]] = []
+    at = 0
+    for mark, words in field.pieces:
+        if mark == "removed":
+            pieces.append((mark, words, False))
+            continue
+        end = at + len(words)
+        cuts = sorted({at, end, *(edge for span in spans for edge in span if at < edge < end)})
+        for start, stop in pairwise(cuts):
+            warned = any(a <= start < b for a, b in spans)
+            pieces.append((mark, words[start - at : stop - at], warned))
+        at = end
+    return Field(field.path, pieces)

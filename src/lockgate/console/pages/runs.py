@@ -1,0 +1,114 @@
+"""The audit log: runs, calls, charts, one run's trace, and export. A member gets their own."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from msgspec.structs import replace
+from starlette.responses import Response, StreamingResponse
+
+from lockgate.audit import Filter, Page
+from lockgate.config.limits import DAY
+from lockgate.console import export as formats
+from lockgate.console.visit import Visit, unknown
+from lockgate.model.record import Record
+
+_PERIODS = {
+    "1h": ("Last hour", 3600),
+    "24h": ("Last 24 hours", DAY),
+    "7d": ("Last 7 days", 7 * DAY),
+    "30d": ("Last 30 days", 30 * DAY),
+    "90d": ("Last 90 days", 90 * DAY),
+}
+_FACETS = ("caller", "agent", "server", "tool", "outcome", "run")
+_ROWS = 50
+_STEPS = 100
+_CHUNK_BYTES = 64 * 1024
+
+
+async def index(visit: Visit) -> Response:
+    audit, wanted, view = visit.core.audit, _filter(visit), _view(visit)
+    await audit.flush()
+    page: Page[Any]
+    if view == "runs":
+        page = await audit.runs(wanted, limit=_ROWS, cursor=visit.number("cursor"))
+    else:
+        page = await audit.query(wanted, limit=_ROWS, cursor=visit.number("cursor"))
+    chart = await audit.chart(wanted)
+    return await visit.page(
+        "runs",
+        view=view,
+        page=page,
+        chart=chart,
+        troubles=max(point.errors + point.refused for point in chart.points),
+        filtered=any(map(visit.query, _FACETS)),
+        periods=[(name, label) for name, (label, _) in _PERIODS.items()],
+        period=_period(visit),
+    )
+
+
+async def trace(visit: Visit) -> Response:
+    audit, id = visit.core.audit, visit.query("run")
+    user = visit.person.only or visit.query("caller")
+    await audit.flush()
+    # A run's name is its caller's to choose, so two users may have the same.
+    if not (id and (found := (await audit.runs(Filter(run=id, caller=user or None))).items)):
+        raise unknown("run")
+    parts = [it for it in found if it.caller == found[0].caller]
+    page = await audit.query(
+        Filter(run=id), limit=_STEPS, cursor=visit.number("cursor"), oldest_first=True
+    )
+    steps = [it for it in page.items if _whose(it) == parts[0].caller]
+    ends = (it.time + (it.ms or 0) / 1000 for it in steps)
+    return await visit.page(
+        "trace",
+        parts=parts,
+        steps=sorted(steps, key=lambda it: it.time),
+        started=min(it.started for it in parts),
+        ended=max(*ends, *(it.ended for it in parts), 0),
+        next=page.next,
+    )
+
+
+async def export(visit: Visit) -> Response:
+    audit, wanted = visit.core.audit, _filter(visit)
+    if wanted.run:
+        wanted = replace(wanted, since=None)
+    as_csv = visit.query("format") == "csv"
+    await audit.flush()
+
+    async def chunks() -> AsyncIterator[bytes]:
+        chunk = bytearray(formats.CSV_HEAD if as_csv else b"")
+        async for record in audit.export(wanted):
+            chunk += formats.csv_row(record) if as_csv else formats.json_line(record)
+            if len(chunk) > _CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+        yield bytes(chunk)
+
+    kind, ending = ("text/csv", "csv") if as_csv else ("application/jsonl", "jsonl")
+    headers = {"Content-Disposition": f'attachment; filename="lockgate-log.{ending}"'}
+    return StreamingResponse(chunks(), headers=headers, media_type=kind)
+
+
+def _view(visit: Visit) -> str:
+    if (view := visit.query("view")) in ("calls", "all"):
+        return view
+    return "calls" if any(map(visit.query, ("server", "tool", "outcome"))) else "runs"
+
+
+def _period(visit: Visit) -> str:
+    return visit.query("period") if visit.query("period") in _PERIODS else "24h"
+
+
+def _filter(visit: Visit) -> Filter:
+    names: dict[str, Any] = {facet: visit.query(facet) or None for facet in _FACETS}
+    names["caller"] = visit.person.only or names["caller"]
+    since = time.time() - _PERIODS[_period(visit)][1]
+    return Filter(**names, kind="call" if _view(visit) == "calls" else None, since=since)
+
+
+def _whose(record: Record) -> str:
+    """An answer to a waiting call belongs to the run's user, whoever gave it."""
+    about = record.detail if record.kind == "consent" and type(record.detail) is dict else {}
+    return str(about.get("user", record.caller))

@@ -1,0 +1,184 @@
+"""The list of servers, and one server with its tools."""
+
+from typing import Any, NamedTuple
+
+from starlette.responses import Response
+
+from lockgate.auth.logins import uses_tokens
+from lockgate.console import text
+from lockgate.console.pages import connections
+from lockgate.console.visit import Visit, unknown
+from lockgate.host import admin, approval, findings
+from lockgate.host.facts import facts
+from lockgate.host.server import Server
+from lockgate.model.caller import Caller
+from lockgate.model.entry import Policy
+from lockgate.model.pin import Approved
+from lockgate.policy import standing
+from lockgate.policy.standing import Standing
+from lockgate.protocol import wire
+from lockgate.protocol.errors import TrustError
+from lockgate.protocol.wire import Json
+from lockgate.trust import definitions, diff, hints, state
+
+_UNWELL = ("needs_login", "unavailable", "failing")
+
+
+class Tool(NamedTuple):
+    key: str
+    name: str
+    approved: Approved
+    standing: Standing
+    warnings: int  # Of one that is off, which may be why it is.
+    missing: str  # Why it is not served just now, whatever its switch says.
+
+
+async def index(visit: Visit) -> Response:
+    core, words = visit.core, visit.query("q").lower()
+    groups: dict[str, list[tuple[str, Json]]] = {"all": [], "attention": [], "found": []}
+    for it in core.status(Caller(user=visit.user)):
+        row = core.servers[it["name"]].key, it
+        if it["state"] == "pending" and it["scope"] in ("domain", "registry"):
+            groups["found"].append(row)
+        else:
+            groups["all"].append(row)
+            if it["state"] != "denied" and (it["failure"] or it["held"] or it["health"] in _UNWELL):
+                groups["attention"].append(row)
+    view = visit.query("view") if visit.query("view") in groups else "all"
+    rows = [
+        row for row in groups[view] if words in f"{row[1]['name']} {row[1]['endpoint']}".lower()
+    ]
+    settings = core.config.settings
+    watching = settings.discovery.domains or any(it.watch for it in settings.registries.values())
+    return await visit.page(
+        "servers",
+        groups=groups,
+        view=view,
+        rows=visit.slice(rows),
+        watching=watching,
+        failures=await findings.failing(core.store, core.config),
+    )
+
+
+async def discover(visit: Visit) -> Response:
+    found = await visit.core.sources.cycle()
+    said = f"The sources list {text.count(len(found.candidates), 'server')}."
+    return visit.redirect("/servers", said, view="found")
+
+
+async def show(visit: Visit) -> Response:
+    core, server, words = visit.core, named(visit), visit.query("q").lower()
+    target, pin = server.target, server.pin
+    signs_in = target and uses_tokens(target) and server.entry.auth != "client_credentials"
+    tools = _tools(server, visit.user)
+    matching = [
+        it for it in tools if words in f"{it.name} {text.title_of(it.approved.definition)}".lower()
+    ]
+    differs = pin and server.state == "changed"
+    return await visit.page(
+        "server",
+        server=server,
+        it=next(it for it in core.status(Caller(user=visit.user)) if it["name"] == server.name),
+        entry=_entry_digest(visit, server),
+        facts=core.masker.value(list(map(list, facts(server, core.servers.secrets))))
+        if target
+        else [],
+        hints=hints.entry(server.entry),
+        differences=diff.words(pin.entry, state.pinned_entry(server.entry))
+        if pin and differs
+        else [],
+        signs_in=signs_in,
+        signed_in=target and await core.logins.signed_in(target, server.owner(visit.user)),
+        tool_count=len(tools),
+        tools=visit.slice(matching),
+        others=[definitions.split(key) for key in server.approved if not key.startswith("tool:")],
+        agents=[name for name, it in core.agents.items() if server.name in it.servers],
+    )
+
+
+async def set_tools(visit: Visit) -> Response:
+    """Only what the person changed is saved, so an old page undoes nobody's work."""
+    core, server = visit.core, named(visit)
+    switches: dict[str, bool] = {}
+    policies: dict[str, Policy | None] = {}
+    for key in server.approved:
+        id = text.handle(key)
+        on, policy = f"on-{id}" in visit.form, visit.field(f"policy-{id}")
+        if visit.field(f"was-on-{id}") == str(not on):
+            switches[key] = on
+        if f"policy-{id}" in visit.form and policy != visit.field(f"was-policy-{id}"):
+            chosen = visit.choice(f"policy-{id}", Policy) if policy else None
+            policies[definitions.split(key)[1]] = chosen
+    if switches:
+        await admin.switch_tools(core, server, switches, by=visit.user)
+    if policies:
+        await admin.set_policies(core, server, policies, by=visit.user)
+    said = "Saved." if switches or policies else "Nothing was changed."
+    kept: dict[str, Any] = {"q": visit.query("q"), "page": visit.number("page")}
+    return visit.redirect(f"/servers/{server.key}", said, **kept)
+
+
+async def test(visit: Visit) -> Response:
+    core, server = visit.core, as_shown(visit)
+    if server.usable:
+        await core.pool.retry(server, visit.user)
+        seen = server.seen[server.owner(visit.user)]
+        found = sum(key.startswith("tool:") for key in seen.digests)
+    elif server.state == "denied":
+        raise server.refusal()
+    else:
+        found = len((await approval.inspect(core, server, user=visit.user)).live.tools)
+    return visit.redirect(f"/servers/{server.key}", f"Found {text.count(found, 'tool')}.")
+
+
+async def connect(visit: Visit) -> Response:
+    server = as_shown(visit)
+    if server.state == "denied":
+        raise server.refusal()
+    return await connections.depart(visit, server, f"/servers/{server.key}")
+
+
+async def disconnect(visit: Visit) -> Response:
+    server = named(visit)
+    return await connections.sign_out(visit, server, f"/servers/{server.key}")
+
+
+async def remove(visit: Visit) -> Response:
+    server = named(visit)
+    await admin.remove_server(visit.core, server, by=visit.user)
+    return visit.redirect("/servers", f"Removed {server.name}.")
+
+
+def named(visit: Visit) -> Server:
+    if server := visit.core.servers.by_key(visit.path("key")):
+        return server
+    raise unknown("server")
+
+
+def as_shown(visit: Visit) -> Server:
+    """A yes to launching or contacting a server is for the entry that the page showed."""
+    server = named(visit)
+    if visit.field("entry") != _entry_digest(visit, server):
+        problem = f"The entry of {server.name} changed after the page was shown"
+        raise TrustError("overtaken", problem, remedy="Look at it again.")
+    return server
+
+
+def _entry_digest(visit: Visit, server: Server) -> str:
+    return visit.core.store.digest(wire.dumps([state.pinned_entry(server.entry), server.launch]))
+
+
+def _tools(server: Server, user: str) -> list[Tool]:
+    if server.pin is None:
+        return []
+    seen, tools = server.seen.get(server.owner(user)), []
+    for key, approved in server.approved.items():
+        kind, name = definitions.split(key)
+        if kind == "tool":
+            live = seen.digests.get(key) if seen else approved.digest
+            missing = "" if live == approved.digest else "changed" if live else "not listed"
+            rights = standing.of_tool(server.entry, server.pin.level, name, approved)
+            off = approved.level == "denied"
+            warnings = len(hints.poisoning(approved.definition)) if off else 0
+            tools.append(Tool(key, name, approved, rights, warnings, missing))
+    return sorted(tools, key=lambda it: text.title_of(it.approved.definition).lower())

@@ -1,0 +1,108 @@
+"""Trying a tool. The console is one more client here: it takes the host's one path, and answers
+consent and a server's questions with the same sealed state as any other."""
+
+import time
+from typing import Any
+
+from msgspec import Struct
+from starlette.responses import Response
+
+from lockgate.console import fields, text
+from lockgate.console.visit import Visit, unknown
+from lockgate.host.catalog import Item
+from lockgate.host.request import CONSENT_KEY, Request
+from lockgate.library.values import Result
+from lockgate.model.caller import Caller
+from lockgate.policy import forms
+from lockgate.protocol.errors import ConfigError, LockgateError, RpcError
+from lockgate.protocol.wire import Json
+
+
+class Round(Struct, frozen=True):
+    """A call that waits for answers."""
+
+    arguments: Json
+    state: str
+    questions: dict[str, Json]  # Each elicitation's params.
+
+    @property
+    def forms(self) -> list[list[fields.Field]]:
+        schemas = (params.get("requestedSchema") for params in self.questions.values())
+        return [fields.fields(schema, f"answer{n}") for n, schema in enumerate(schemas)]
+
+
+async def show(visit: Visit, **outcome: Any) -> Response:
+    caller, words = _caller(visit), visit.query("q").lower()
+    if visit.query("tool"):
+        item = _item(visit, caller)
+        form = fields.fields(item.approved.definition["inputSchema"], "argument")
+        blank = {"result": None, "round": None, "consent": None}
+        return await visit.page("try_tool", item=item, form=form, **blank | outcome)
+    catalog = visit.core.catalog(caller)
+    items = catalog.shown(catalog.tools.values(), caller)
+    matching = [
+        it
+        for it in items
+        if words in f"{it.exported} {text.title_of(it.approved.definition)}".lower()
+    ]
+    return await visit.page("try", any_tools=bool(items), items=visit.slice(matching))
+
+
+async def call(visit: Visit) -> Response:
+    core, caller = visit.core, _caller(visit)
+    item = _item(visit, caller)
+    params = _answers(visit) if "round" in visit.form else {"arguments": _arguments(visit, item)}
+    request = Request(
+        caller=caller,
+        method="tools/call",
+        params={"name": item.exported, **params},
+        capabilities={"elicitation": {"form": {}}},
+    )
+    started = time.perf_counter()
+    try:
+        result = await core.handle(request)
+    except RpcError as error:
+        code = error.data.get("code") if type(error.data) is dict else None
+        raise LockgateError(str(code or error.code), error.message, stage="call") from None
+    if result["resultType"] == "input_required":
+        asked = {key: it.get("params") or {} for key, it in result.get("inputRequests", {}).items()}
+        round = Round(params["arguments"], result["requestState"], asked)
+        return await show(visit, round=round, consent=result.get("_meta", {}).get(CONSENT_KEY))
+    ms = (time.perf_counter() - started) * 1000
+    run = await core.runs.of(caller, time.time())
+    return await show(visit, result=Result(result), ms=ms, run=run.id)
+
+
+def _caller(visit: Visit) -> Caller:
+    if (agent := visit.query("agent") or None) and agent not in visit.core.agents:
+        raise unknown("agent")
+    return Caller(user=visit.user, agent=agent)
+
+
+def _item(visit: Visit, caller: Caller) -> Item:
+    catalog = visit.core.catalog(caller)
+    item = catalog.tools.get(visit.query("tool"))
+    if item is None or not catalog.shown([item], caller):
+        raise unknown("tool in service")
+    return item
+
+
+def _arguments(visit: Visit, item: Item) -> Json:
+    if not (whole := visit.field("json")):
+        schema = item.approved.definition["inputSchema"]
+        return fields.read(fields.fields(schema, "argument"), visit.form)
+    if type(arguments := fields.parsed(whole, "The arguments")) is not dict:
+        raise ConfigError("input_invalid", "The arguments must be a JSON object")
+    return arguments
+
+
+def _answers(visit: Visit) -> Json:
+    round, action = visit.carried("round", Round), visit.field("action")
+    answers: Json = dict.fromkeys(round.questions, {"action": "decline"})  # noqa: RUF024
+    for (key, params), form in zip(round.questions.items(), round.forms, strict=True):
+        if action == "remember":
+            answers[key] = {"action": "accept", "content": {it.name: True for it in form}}
+        elif action == "accept":
+            answer = {"action": "accept", "content": fields.read(form, visit.form)}
+            answers[key] = forms.with_defaults(params, answer)
+    return {"arguments": round.arguments, "requestState": round.state, "inputResponses": answers}

@@ -1,0 +1,86 @@
+"""Every path under /console, and who may use it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Literal, NamedTuple
+
+from starlette.responses import Response
+
+from lockgate.console.pages import (
+    adding,
+    agents,
+    approvals,
+    connections,
+    entrance,
+    review,
+    runs,
+    servers,
+    trying,
+)
+from lockgate.console.visit import Visit
+
+Page = Callable[[Visit], Awaitable[Response]]
+
+
+class Route(NamedTuple):
+    verb: Literal["GET", "POST"]
+    path: str
+    page: Page
+    back: Page | None = None  # The page that shows its failure.
+    role: Literal["admin", "member", "anyone"] = "admin"
+
+
+ROUTES = (
+    Route("GET", "", entrance.home, role="member"),
+    Route("GET", "/", entrance.home, role="member"),
+    Route("GET", "/sign-in", entrance.show, role="anyone"),
+    Route("GET", "/enter", entrance.by_link, entrance.show, "anyone"),
+    Route("GET", "/sso", entrance.to_provider, entrance.show, "anyone"),
+    Route("GET", "/callback", entrance.from_provider, entrance.show, "anyone"),
+    Route("POST", "/sign-out", entrance.leave, role="member"),
+    # Servers
+    Route("GET", "/servers", servers.index),
+    Route("POST", "/servers/discover", servers.discover, servers.index),
+    Route("GET", "/servers/add", adding.start),
+    Route("POST", "/servers/find", adding.find, adding.start),
+    Route("POST", "/servers/choose", adding.form),
+    Route("POST", "/servers/trial", adding.trial, adding.form),
+    Route("POST", "/servers/add", adding.add, adding.form),
+    Route("GET", "/servers/{key}", servers.show),
+    Route("GET", "/servers/{key}/settings", adding.settings),
+    Route("POST", "/servers/{key}/settings", adding.change, adding.settings),
+    Route("POST", "/servers/{key}/tools", servers.set_tools, servers.show),
+    Route("POST", "/servers/{key}/test", servers.test, servers.show),
+    Route("POST", "/servers/{key}/connect", servers.connect, servers.show),
+    Route("POST", "/servers/{key}/disconnect", servers.disconnect, servers.show),
+    Route("POST", "/servers/{key}/review", review.show, servers.show),
+    Route("POST", "/servers/{key}/approve", review.approve, servers.show),
+    Route("POST", "/servers/{key}/deny", review.deny, servers.show),
+    Route("POST", "/servers/{key}/remove", servers.remove, servers.show),
+    # Agents
+    Route("GET", "/agents", agents.index),
+    Route("POST", "/agents", agents.create, agents.index),
+    Route("GET", "/agents/{name}", agents.show),
+    Route("POST", "/agents/{name}/ask", agents.ask, agents.show),
+    Route("GET", "/agents/{name}/access", agents.access),
+    Route("POST", "/agents/{name}/access", agents.set_access, agents.access),
+    Route("POST", "/agents/{name}/remove", agents.remove, agents.access),
+    Route("GET", "/agents/{name}/keys", agents.keys),
+    Route("POST", "/agents/{name}/keys", agents.make_key, agents.keys),
+    Route("POST", "/agents/{name}/revoke", agents.revoke_key, agents.keys),
+    Route("GET", "/try", trying.show),
+    Route("POST", "/try", trying.call, trying.show),
+    # A member has these for their own user alone.
+    Route("GET", "/approvals", approvals.index, role="member"),
+    Route("POST", "/approvals/forget", approvals.forget, approvals.index, "member"),
+    Route("GET", "/approvals/{id}", approvals.arguments, role="member"),
+    Route("POST", "/approvals/{id}", approvals.decide, approvals.index, "member"),
+    Route("GET", "/runs", runs.index, role="member"),
+    Route("GET", "/runs/export", runs.export, role="member"),
+    Route("GET", "/runs/trace", runs.trace, role="member"),
+    Route("GET", "/connections", connections.index, role="member"),
+    Route("POST", "/connections/{key}/connect", connections.connect, connections.index, "member"),
+    Route("POST", "/connections/{key}/disconnect", connections.leave, connections.index, "member"),
+    Route("GET", "/connect/{sealed}", connections.invitation, role="member"),
+    Route("POST", "/connect/{sealed}", connections.accept, role="member"),
+    Route("GET", "/{rest:path}", entrance.nothing, role="member"),
+)

@@ -1,0 +1,102 @@
+"""Who is signed in to the console.
+
+- Sessions and one-time links are in the store, so any replica honours them. It holds only their
+  digests.
+- A role is worked out from the config on every request, so an edit of the config takes it away.
+"""
+
+import secrets
+import time
+
+from msgspec import Struct
+
+from lockgate.config.schema import Identity
+from lockgate.host.core import Core
+from lockgate.model.caller import OWNER
+from lockgate.model.record import Record
+from lockgate.store import Table
+
+
+class Session(Struct, frozen=True):
+    user: str = OWNER
+    name: str = ""
+    groups: frozenset[str] = frozenset()
+    issuer: str | None = None  # As the config spells it. None: by a one-time link.
+
+
+class Person(Struct, frozen=True):
+    user: str
+    name: str
+    groups: frozenset[str]
+    admin: bool
+
+    @property
+    def only(self) -> str | None:
+        """The one user whose runs and approvals they may see, or None for everybody's."""
+        return None if self.admin else self.user
+
+
+SESSIONS = Table("console_session", Session)
+LINKS = Table("console_link", float)  # When it was made.
+
+
+def has_provider(core: Core) -> bool:
+    identity = core.config.settings.identity
+    return bool(identity and identity.client_id)
+
+
+async def link(core: Core, base: str) -> str:
+    """A URL that signs the machine's own user in, once."""
+    token, now = secrets.token_urlsafe(), time.time()
+    expires = now + core.config.limits.console_link_seconds
+    await core.store.put(LINKS, _key(core, token), now, expires=expires)
+    return f"{base.rstrip('/')}/console/enter?token={token}"
+
+
+async def welcome(core: Core, base: str) -> str:
+    """What `serve` prints. A team's output goes to log collectors, so it holds no credential."""
+    identity = core.config.settings.identity
+    if identity and identity.client_id and identity.admin_groups:
+        return f"Console: {base.rstrip('/')}/console/"
+    return f"Console (this link works once): {await link(core, base)}"
+
+
+async def redeem(core: Core, token: str) -> bool:
+    key = _key(core, token)
+    # Read first, so that strangers cannot make us write.
+    return await core.store.get(LINKS, key) is not None and await core.store.delete(LINKS, key)
+
+
+async def begin(core: Core, session: Session) -> str:
+    """Gives the secret for the cookie."""
+    secret, now = secrets.token_urlsafe(), time.time()
+    expires = now + core.config.limits.console_session_seconds
+    record = Record(time=now, kind="login", caller=session.user, outcome="console_opened")
+    await core.audit.commit(
+        record, lambda tx: tx.put(SESSIONS, _key(core, secret), session, expires=expires)
+    )
+    return secret
+
+
+async def end(core: Core, secret: str) -> None:
+    await core.store.delete(SESSIONS, _key(core, secret))
+
+
+async def find(core: Core, secret: str) -> Person | None:
+    session = await core.store.get(SESSIONS, _key(core, secret)) if secret else None
+    return person(session, core.config.settings.identity) if session else None
+
+
+def person(session: Session, identity: Identity | None) -> Person | None:
+    """None for one who has no role."""
+    if session.issuer is None:
+        return Person(OWNER, "This machine's user", frozenset(), admin=True)
+    if identity is None or identity.issuer != session.issuer:
+        return None
+    admin = not session.groups.isdisjoint(identity.admin_groups)
+    member = identity.member_groups is None or not session.groups.isdisjoint(identity.member_groups)
+    return Person(session.user, session.name, session.groups, admin) if admin or member else None
+
+
+def _key(core: Core, secret: str) -> str:
+    return core.store.digest(b"console " + secret.encode(errors="replace"))

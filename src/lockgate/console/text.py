@@ -1,0 +1,94 @@
+"""The templates, and how values become text in them.
+
+Every string that a template prints is escaped and has its hidden characters spelled out. No
+template uses `safe`, and no code here makes Markup.
+"""
+
+import hashlib
+import json
+import math
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+
+from lockgate.model.server import endpoint_of
+from lockgate.policy import forms
+from lockgate.protocol.text import visible
+from lockgate.protocol.wire import Json
+
+_MOST_CHARACTERS = 20_000
+
+
+def handle(key: str) -> str:
+    """What stands for a name in forms and URLs, which cannot carry every name unchanged."""
+    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:24]
+
+
+def title_of(definition: Json) -> str:
+    annotations = definition.get("annotations")
+    titles = (definition.get("title"), type(annotations) is dict and annotations.get("title"))
+    return next((it for it in titles if type(it) is str and it.strip()), definition["name"])
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return ""
+    if ms < 1000:
+        return f"{ms:.1f} ms" if ms < 10 else f"{ms:.0f} ms"
+    for unit, size, below in (("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
+        if ms / 1000 < below:
+            return f"{ms / 1000 / size:.{1 if ms < 10_000 else 0}f} {unit}"
+    return f"{ms / 86_400_000:.0f} days"
+
+
+def _left(until: float) -> str:
+    return duration(max(math.ceil(until - time.time()), 1) * 1000)
+
+
+def _cut(value: Any, most: int = _MOST_CHARACTERS) -> str:
+    text = str(value or "")
+    return text if len(text) <= most else text[:most] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def _pretty(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def _shown(value: Any) -> Any:
+    if type(value) is str:
+        return visible(value.replace("\r\n", "\n"))
+    return "" if value is None else value
+
+
+def environment() -> jinja2.Environment:
+    made = jinja2.Environment(
+        loader=jinja2.PackageLoader("lockgate.console"),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    made.filters |= {
+        "arguments": forms.show,
+        "compact": lambda value: json.dumps(value, ensure_ascii=False),
+        "count": count,
+        "cut": _cut,
+        "duration": duration,
+        "endpoint": endpoint_of,
+        "handle": handle,
+        "left": _left,
+        "number": "{:,}".format,
+        "pairs": lambda values: [(value, value) for value in values],
+        "pretty": _pretty,
+        "title_of": title_of,
+        "utc": lambda moment: datetime.fromtimestamp(moment, UTC),
+    }
+    return made

@@ -1,0 +1,191 @@
+"""One request, as a page sees it: who asks, what they sent, and the ways to answer."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlencode, urlsplit
+
+import msgspec
+from starlette.datastructures import FormData
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from lockgate.console.sessions import Person
+from lockgate.host import approvals
+from lockgate.host.core import Core
+from lockgate.protocol.errors import ConfigError, LockgateError, StoreUnavailable
+from lockgate.store import records
+
+if TYPE_CHECKING:
+    from lockgate.console.app import Console
+
+T = TypeVar("T")
+
+PAGE_SIZE = 100
+_FLASH_SECONDS = 60
+_STATUSES = {"page_unknown": 404, "forbidden": 403, "form_expired": 403, "link_invalid": 403}
+
+
+@dataclass(frozen=True)
+class Slice:
+    """One page of a list."""
+
+    items: Sequence[Any]
+    number: int
+    pages: int
+    total: int
+
+
+@dataclass
+class Visit:
+    console: "Console"
+    core: Core
+    request: Request
+    signed_in: Person | None = None
+    form: FormData = field(default_factory=FormData)
+    problem: LockgateError | None = None  # Why the action failed, for the top of the page.
+
+    @property
+    def person(self) -> Person:
+        assert self.signed_in
+        return self.signed_in
+
+    @property
+    def user(self) -> str:
+        return self.person.user
+
+    # What was sent
+
+    def path(self, name: str) -> str:
+        return str(self.request.path_params[name])
+
+    def query(self, name: str, default: str = "") -> str:
+        return self.request.query_params.get(name, "").strip() or default
+
+    def number(self, name: str) -> int | None:
+        text = self.query(name)
+        return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+
+    def field(self, name: str) -> str:
+        return str(self.form.get(name, "")).replace("\r\n", "\n").strip()
+
+    def choice(self, name: str, kind: Any) -> Any:
+        """A field that must be one of a Literal's values."""
+        try:
+            return msgspec.convert(self.field(name), kind)
+        except msgspec.ValidationError:
+            raise ConfigError("input_invalid", f"That is not a choice for {name}") from None
+
+    def slice(self, items: Sequence[Any]) -> Slice:
+        pages = max(1, -(-len(items) // PAGE_SIZE))
+        number = min(self.number("page") or 1, pages)
+        shown = items[(number - 1) * PAGE_SIZE : number * PAGE_SIZE]
+        return Slice(shown, number, pages, len(items))
+
+    # Places
+
+    @property
+    def base(self) -> str:
+        """The gateway's URL, as this browser knows it."""
+        scope, host = self.request.scope, self.request.headers["host"]
+        own = f"{scope['scheme']}://{host}{scope.get('root_path', '')}"
+        return (self.core.config.settings.gateway.public_url or own).rstrip("/")
+
+    @property
+    def root(self) -> str:
+        return f"{urlsplit(self.base).path}/console"
+
+    def url(self, path: str, /, **query: Any) -> str:
+        given = {name: value for name, value in query.items() if value not in (None, "")}
+        return self.root + path + (f"?{urlencode(given, errors='replace')}" if given else "")
+
+    def here(self, **changes: Any) -> str:
+        """This page's query, with some of it changed."""
+        query = {**self.request.query_params, "page": None, "cursor": None, **changes}
+        return "?" + urlencode({k: v for k, v in query.items() if v}, errors="replace")
+
+    # State that the browser carries
+
+    @property
+    def secret(self) -> str:
+        return self.cookie("session")
+
+    @property
+    def csrf(self) -> str:
+        return self.core.store.digest(b"console form " + self.secret.encode(errors="replace"))
+
+    def cookie(self, name: str) -> str:
+        return self.request.cookies.get(self._cookie_name(name), "")
+
+    def set_cookie(self, response: Response, name: str, value: str, seconds: float) -> None:
+        response.set_cookie(
+            self._cookie_name(name),
+            value,
+            max_age=int(seconds),
+            path=self.root,
+            secure=self.base.startswith("https:"),
+            httponly=True,
+        )
+
+    def seal(self, purpose: str, value: Any, seconds: float | None = None) -> str:
+        """For this session alone to hand back."""
+        seconds = seconds or self.core.config.limits.console_session_seconds
+        data = records.encode((time.time() + seconds, value))
+        return self.core.store.seal(data, f"console {purpose} {self.csrf}".encode())
+
+    def unseal(self, purpose: str, token: str, kind: type[T]) -> T | None:
+        data = token and self.core.store.unseal(token, f"console {purpose} {self.csrf}".encode())
+        if not data:
+            return None
+        pair: Any = tuple
+        expires, value = records.decode(data, pair[float, kind])
+        return value if time.time() < expires else None
+
+    def carried(self, name: str, kind: type[T]) -> T:
+        """What a form's sealed field holds."""
+        if (value := self.unseal(name, self.field(name), kind)) is None:
+            raise stale_form()
+        return value
+
+    # Answers
+
+    async def page(self, template: str, /, **values: Any) -> Response:
+        waiting = 0
+        if self.signed_in and not isinstance(self.problem, StoreUnavailable):
+            waiting = len(await approvals.waiting(self.core, self.person.only))
+        flash = self.unseal("flash", self.cookie("flash"), str)
+        html = self.console.templates.get_template(f"{template}.html").render(
+            values, visit=self, url=self.url, flash=flash, waiting_count=waiting
+        )
+        response = HTMLResponse(html, _status(self.problem))
+        if flash and "lockgate-peek" not in self.request.headers:  # Our script shows no message.
+            self.set_cookie(response, "flash", "", 0)
+        return response
+
+    def redirect(self, path: str, said: str = "", /, **query: Any) -> Response:
+        """`said` is shown once, at the top of that page."""
+        response = RedirectResponse(self.url(path, **query), 303)
+        if said:
+            sealed = self.seal("flash", said[:300], _FLASH_SECONDS)
+            self.set_cookie(response, "flash", sealed, _FLASH_SECONDS)
+        return response
+
+    def _cookie_name(self, name: str) -> str:
+        # Cookies ignore ports, and one machine may have several gateways.
+        return f"lockgate_{name}_{self.core.store.digest(b'console cookie')[:8]}"
+
+
+def unknown(what: str) -> ConfigError:
+    return ConfigError("page_unknown", f"There is no such {what}")
+
+
+def stale_form() -> ConfigError:
+    remedy = "Open the page again."
+    return ConfigError("form_expired", "This form is from an earlier sign-in", remedy=remedy)
+
+
+def _status(problem: LockgateError | None) -> int:
+    if problem is None:
+        return 200
+    return 503 if isinstance(problem, StoreUnavailable) else _STATUSES.get(problem.code, 400)

@@ -1,0 +1,273 @@
+"""Changing the servers and agents that live in the store, and switching any server's tools.
+
+- What a file declares is never changed here.
+- An admin is not the machine's operator: an entry made here reads no variable, no file and no
+  secret but those that were typed in for it.
+- Each change is written with its audit record, and is in force here when its function returns.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lockgate.auth.keys import ApiKeys
+from lockgate.config.schema import Agent, AgentName
+from lockgate.config.variables import escape, templates, variables
+from lockgate.discovery.adding import entry_for, secret_prefix, secrets_of
+from lockgate.discovery.manifests import Site
+from lockgate.host import approval, pins
+from lockgate.host.records import AGENTS, DRIFT, ENTRIES, PINS
+from lockgate.host.server import Server
+from lockgate.model.candidate import Candidate
+from lockgate.model.entry import Entry, Policy, ToolRule
+from lockgate.model.record import Record
+from lockgate.model.server import Declared
+from lockgate.policy.masking import Masker
+from lockgate.protocol.errors import ConfigError, LockgateError
+from lockgate.protocol.wire import Json
+from lockgate.store import SECRETS, Tx
+from lockgate.trust import state
+
+if TYPE_CHECKING:
+    from lockgate.host.core import Core
+
+
+class Draft(Struct, frozen=True):
+    """An entry that is not saved yet."""
+
+    name: str
+    entry: Entry
+    secrets: dict[str, str]
+    old: Entry | None  # What it replaces.
+
+
+def takes_commands(core: "Core") -> bool:
+    return core.config.rules.local_servers and core.config.settings.profile != "hosted"
+
+
+async def draft(
+    core: "Core",
+    name: str,
+    candidate: Candidate,
+    answers: Mapping[str, str],
+    *,
+    site: Site | None = None,
+    old: Entry | None = None,
+) -> Draft:
+    """The entry for a candidate that `site` listed, or for a new form of `old`."""
+    if old is None:
+        _check_name(name, "server", core.servers)
+    assert candidate.form
+    # A replaced secret keeps its name, so that the entry stays as it was approved.
+    free = _own_secrets(name, old) - secrets_of(candidate.form) if old else set()
+    new: dict[str, str] = {}
+    entry = entry_for(candidate, answers, name, core.servers.secrets.keys() - free, new)
+    if entry.command and not takes_commands(core):
+        problem = "This gateway takes no local commands from the browser"
+        raise ConfigError("local_server_refused", problem, remedy="Serve it over HTTP.")
+    allowed = {f"secret:{key}" for key in new.keys() | (secrets_of(old) if old else set())}
+    read = {one for _, template in templates(entry) for one in variables(template)}
+    if read - allowed or any(map(variables, answers.values())):
+        remedy = "Type the value itself, or declare the server in lockgate.toml."
+        raise ConfigError("variable_refused", "${...} is only for files", remedy=remedy)
+    made = Draft(name, replace(entry, enabled=candidate.form.enabled or not old), new, old)
+    target = _unsaved(core, made).located()
+    if site and target.url:  # Once it is saved, it counts as an address that an admin wrote.
+        await core.manifests.vouches(site, target.url)
+    if entry.oauth.client_id and not entry.oauth.issuer:
+        oauth = replace(entry.oauth, issuer=escape(await core.logins.issuer(target)))
+        made = replace(made, entry=replace(made.entry, oauth=oauth))
+    return made
+
+
+async def trial(core: "Core", it: Draft, *, by: str) -> approval.Inspection:
+    """Connect to a draft and list what it offers. Nothing of it stays in the store."""
+    server = _unsaved(core, it)
+    try:
+        return await approval.inspect(core, server, user=by)
+    except LockgateError as error:
+        error.message = Masker(server.located().secrets).text(error.message)
+        raise
+    finally:
+        await core.logins.forget(server.declared)
+
+
+async def save_server(core: "Core", it: Draft, *, by: str) -> Server:
+    def write(tx: Tx) -> None:
+        if tx.get(ENTRIES, it.name) != it.old:
+            raise _overtaken(it.name)
+        for key, value in it.secrets.items():
+            tx.put(SECRETS, key, value)
+        tx.put(ENTRIES, it.name, it.entry)
+
+    detail = {"entry": state.pinned_entry(it.entry), "secrets": sorted(it.secrets)}
+    await _commit(core, write, by, "server_changed" if it.old else "server_added", detail, it.name)
+    if it.old:
+        await _drop_secrets(core, it.name, it.old)
+    return core.servers.named(it.name)
+
+
+async def remove_server(core: "Core", server: Server, *, by: str) -> None:
+    require_stored(server)
+
+    def write(tx: Tx) -> None:
+        tx.delete(ENTRIES, server.name)
+        # Or a later server of this name would inherit its callers.
+        for name, agent in tx.items(AGENTS).items():
+            if server.name in agent.servers:
+                kept = tuple(one for one in agent.servers if one != server.name)
+                tx.put(AGENTS, name, replace(agent, servers=kept))
+
+    await _commit(core, write, by, "server_removed", {}, server.name)
+    await forget(core, server, by=by)
+
+
+async def forget(core: "Core", server: Server, *, by: str) -> None:
+    """Clear what the store holds for a server that is no longer declared."""
+    await _drop_secrets(core, server.name, server.entry, gone=server)
+    await pins.forget(core, server, by=by)
+
+
+async def switch_tools(
+    core: "Core", server: Server, switches: Mapping[str, bool], *, by: str
+) -> None:
+    """Switch approved definitions on or off, by key. This is kept in the pin, and so works for a
+    server from a file too."""
+    require_unlocked(core)
+    if (pin := server.pin) is None or not server.usable:
+        raise server.refusal()
+    changed = {}
+    for key, on in switches.items():
+        it = pin.definitions[key]
+        if on == (it.level == "denied"):
+            # Off and on again must not give a restricted tool read-only standing.
+            reviewed = it.reviewed and it.level != "restricted"
+            changed[key] = replace(it, level="trusted" if on else "denied", reviewed=reviewed)
+    if not changed:
+        return
+
+    def unchanged(tx: Tx) -> None:
+        if (tx.get(PINS, server.key), tx.get(DRIFT, server.key)) != (pin, None):
+            raise _overtaken(server.name)
+
+    detail = {"levels": {key: it.level for key, it in changed.items()}}
+    new = replace(pin, definitions=pin.definitions | changed)
+    await pins.save(core, server, new, by=by, outcome="switched", detail=detail, also=unchanged)
+    if any(switches.values()):  # Nobody followed its changes while it was off.
+        core.spawn(core.pool.recheck([server], by))
+
+
+async def set_policies(
+    core: "Core", server: Server, policies: Mapping[str, Policy | None], *, by: str
+) -> None:
+    """By the tools' own names. None leaves a tool to the server's policy."""
+    require_stored(server)
+    old = server.entry
+    rules = old.tools | {name: replace(old.rule(name), policy=it) for name, it in policies.items()}
+    entry = replace(old, tools={name: it for name, it in rules.items() if it != ToolRule()})
+    await save_server(core, Draft(server.name, entry, {}, old), by=by)
+
+
+async def save_agent(core: "Core", name: str, agent: Agent, *, new: bool, by: str) -> None:
+    if new:
+        _check_name(name, "agent", core.agents)
+    _require_stored_agent(core, name)
+
+    def write(tx: Tx) -> None:
+        if (tx.get(AGENTS, name) is None) != new:
+            raise _overtaken(name)
+        tx.put(AGENTS, name, agent)
+
+    outcome = "agent_added" if new else "agent_changed"
+    await _commit(core, write, by, outcome, msgspec.to_builtins(agent), agent=name)
+
+
+async def remove_agent(core: "Core", keys: ApiKeys, name: str, *, by: str) -> None:
+    """Its keys go first, or they would work again for a later agent of this name."""
+    _require_stored_agent(core, name)
+    for key in await keys.list():
+        if key.agent == name:
+            await keys.revoke(key.id, by=by)
+    await _commit(core, lambda tx: tx.delete(AGENTS, name), by, "agent_removed", {}, agent=name)
+
+
+def require_stored(server: Server) -> None:
+    if server.declared.scope != "store":
+        raise _read_only(server.name, server.declared.source)
+
+
+def require_unlocked(core: "Core") -> None:
+    if core.lock:
+        remedy = "Approve it elsewhere, run `lockgate lock`, and deploy the new lockfile."
+        raise ConfigError("locked", "This gateway serves only its lockfile", remedy=remedy)
+
+
+def _require_stored_agent(core: "Core", name: str) -> None:
+    if name in core.config.settings.agents:
+        raise _read_only(name, str(core.config.main_file))
+
+
+def _unsaved(core: "Core", it: Draft) -> Server:
+    """A server that is on no roster, under a key of its own."""
+    declared = Declared(it.name, it.entry, f"draft {secrets.token_hex(8)}", "store")
+    server = Server(declared, declared.key)
+    server.resolve(core.servers.secrets | it.secrets, core.config.rules, core.store.digest)
+    return server
+
+
+def _own_secrets(name: str, entry: Entry) -> set[str]:
+    """Those that were moved out of the entry, and not set by the user themselves."""
+    return {key for key in secrets_of(entry) if key.startswith(secret_prefix(name))}
+
+
+async def _drop_secrets(core: "Core", name: str, old: Entry, gone: Server | None = None) -> None:
+    entries = (one.entry for one in core.servers.values() if one is not gone)
+    for key in _own_secrets(name, old) - {key for entry in entries for key in secrets_of(entry)}:
+        await core.store.delete(SECRETS, key)
+
+
+async def _commit(
+    core: "Core",
+    write: Callable[[Tx], object],
+    by: str,
+    outcome: str,
+    detail: Json,
+    server: str | None = None,
+    agent: str | None = None,
+) -> None:
+    record = Record(
+        time=time.time(),
+        kind="config",
+        caller=by,
+        agent=agent,
+        server=server,
+        outcome=outcome,
+        detail=core.masker.value(detail) or None,
+    )
+    await core.audit.commit(record, write)
+    await core.servers.load()
+
+
+def _check_name(name: str, what: str, taken: Mapping[str, Any]) -> None:
+    try:
+        msgspec.convert(name, AgentName)
+    except msgspec.ValidationError:
+        problem = "A name is 1 to 64 letters, digits, dots, dashes and underscores"
+        raise ConfigError("name_invalid", problem, remedy="Start with a letter or digit.") from None
+    if name in taken:
+        problem = f"The name {name} belongs to another {what}"
+        raise ConfigError("name_taken", problem, remedy="Choose another.")
+
+
+def _read_only(name: str, source: str) -> ConfigError:
+    return ConfigError("read_only", f"{name} is declared by {source}", remedy="Change it there.")
+
+
+def _overtaken(name: str) -> ConfigError:
+    problem = f"Somebody else changed {name} just now"
+    return ConfigError("overtaken", problem, remedy="Look at it again.")

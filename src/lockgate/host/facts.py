@@ -1,0 +1,40 @@
+"""What a person must see of an entry before anything is launched or contacted."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from lockgate.config import variables
+from lockgate.host.server import Server
+from lockgate.policy.masking import Masker
+from lockgate.trust import state
+
+
+def facts(server: Server, secrets: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """What would run or be contacted, and which variable would go there: each with its label."""
+    declared, target = server.declared, server.located()
+    shown = variables.resolve(declared, secrets, redact=True)
+    # In somebody else's file a literal is no secret of the user's, and may be the trap.
+    own = declared.scope in ("user", "store")
+    fields = state.pinned_entry(server.entry) if own else msgspec.to_builtins(server.entry)
+    if target.command:
+        yield "runs", shlex.join(shown.command)
+        yield "in", target.cwd or "the working folder"
+        if not server.entry.sandbox:
+            yield "access", "everything that you can read and change"
+    else:
+        yield "origin", server.origin or ""
+        yield "url", shown.url.partition("?")[0] if own else shown.url
+    for name, value in fields.items():
+        if name not in ("command", "args", "url"):
+            yield name, json.dumps(value, ensure_ascii=False)
+    masker = Masker(target.secrets)
+    for name in sorted(shown.env.keys() - server.entry.env.keys()):
+        value = state.HIDDEN if variables.looks_secret(name) else masker.text(shown.env[name])
+        yield "from file", f"{name}={value}"
+    destination = "this command" if target.command else server.origin
+    for place, template in variables.templates(server.entry):
+        for name in variables.variables(template):
+            yield "sends", f"${{{name}}} to {destination}, in {place}"
