@@ -45,6 +45,8 @@ TAMPERING = {
     "DELETE FROM audit WHERE id = 8": (8, "removed"),
     "DELETE FROM audit WHERE id IN (2, 4, 6, 8)": (2, "removed"),  # A whole chain.
     "DELETE FROM audit": (1, "removed, with the 7 after it"),
+    "DELETE FROM audit_totals": (1, "by time"),
+    "UPDATE audit_totals SET first_id = 3": (1, "by time"),
     "DELETE FROM records WHERE kind = 'audit'": (0, "removed"),
 }
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lockgate.audit import rows
 from lockgate.audit.chain import BOUNDS, Signer, read_bounds
-from lockgate.audit.rows import Columns
+from lockgate.audit.rows import HOUR, MINUTE, Columns
 from lockgate.model.record import Record
 from lockgate.protocol import wire
 from lockgate.store import Tx
@@ -14,8 +14,6 @@ from lockgate.store.database import Connection, Row
 # With its body and its derived columns. They are made when it is handed in, so that a malformed
 # record fails its own caller and not a whole batch.
 Entry = tuple[Record, bytes, Row]
-
-MINUTE, HOUR = 60, 3600
 
 
 def _summing(table: str) -> str:

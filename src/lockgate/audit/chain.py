@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from lockgate.audit import rows
-from lockgate.audit.rows import Columns
+from lockgate.audit.rows import HOUR, Columns
 from lockgate.protocol.errors import LockgateError
 from lockgate.store import Table, Tx
 from lockgate.store.database import Row
@@ -107,6 +107,7 @@ class Verification:
         self._kept = {head.id: head for head in kept if head.id > self._walk.position}
         self._heads: dict[str, Head] = {}
         self._hidden: dict[tuple[str, str], int] = {}  # Intents whose outcome is yet to be seen.
+        self._hours: dict[int, list[int]] = {}  # The first and last id in each.
         self._records = 0
         self._faults: list[Fault] = []
         if self._walk.bounds.lost:
@@ -139,6 +140,7 @@ class Verification:
                 self._hidden.pop((writer, rows.decode(body).call), None)
         for number in self._hidden.values():
             self._fault(number, "was hidden from searches")
+        self._check_hours(tx)
         for head in self._kept.values():
             self._fault(head.id, "was a head, and is no longer in the log")
         return Verdict(self._records, list(self._heads.values()), self._faults)
@@ -156,12 +158,24 @@ class Verification:
         record = rows.decode(body)
         if row[5:] != self._columns.of(record):
             self._fault(number, "had its search columns edited")
+        self._hours.setdefault(int(record.time // HOUR) * HOUR, [number, number])[1] = number
         if record.outcome != rows.INTENT:
             self._hidden.pop((writer, record.call), None)
         if shown != 1:
             self._hidden[writer, record.call if record.outcome == rows.INTENT else f"#{number}"] = (
                 number
             )
+
+    def _check_hours(self, tx: Tx) -> None:
+        """A search by time looks only between the ids that the hourly totals name."""
+        for start, ends in self._hours.items():
+            [covered] = tx.sql.execute(
+                "SELECT MIN(first_id) <= ?, MAX(last_id) >= ? FROM audit_totals"
+                " WHERE span = ? AND start = ?",
+                *(*ends, HOUR, start),
+            )
+            if not all(covered):
+                self._fault(ends[1] if covered[0] else ends[0], "was hidden from searches by time")
 
     def _gap(self, number: int) -> None:
         first, missing = self._walk.position + 1, number - self._walk.position - 1

@@ -8,9 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from lockgate.audit import rows
-from lockgate.audit.append import HOUR, MINUTE
 from lockgate.audit.queries import Filter, condition
-from lockgate.audit.rows import Columns
+from lockgate.audit.rows import HOUR, MINUTE, Columns
 from lockgate.config.limits import CHART_RECORDS
 from lockgate.store.database import Connection, Row
 

@@ -6,8 +6,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from lockgate.audit import rows
-from lockgate.audit.append import HOUR
-from lockgate.audit.rows import Columns
+from lockgate.audit.rows import HOUR, Columns
 from lockgate.model.record import Record
 from lockgate.protocol.errors import LockgateError
 from lockgate.store.database import Connection

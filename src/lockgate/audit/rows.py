@@ -23,6 +23,8 @@ DERIVED = f"time, speed, intent, run, {', '.join(FACETS)}, marks"
 MARK_BITS = 10
 MARK_MASK = (1 << MARK_BITS) - 1
 
+MINUTE, HOUR = 60, 3600  # The spans for which totals are kept.
+
 INTENT = "sent"
 ERRORS = ("error", "failed", "unknown")
 REFUSED = "refused"
