@@ -41,6 +41,11 @@ def node_command(name):
     return [node(), str(script.resolve())]
 
 
+def sandbox():
+    if subprocess.run([program("bwrap"), "--unshare-all", "--bind", "/", "/", "true"]).returncode:
+        missing("bubblewrap cannot make namespaces here")
+
+
 def corpus():
     """Third-party samples. They are not part of the project, so even CI may lack them."""
     folder = Path(os.environ.get("LOCKGATE_TESTS_CORPUS", ROOT.parent / "shared" / "corpus"))

@@ -8,7 +8,9 @@ from lockgate.model.caller import OWNER
 from tests.support import needs
 from tests.support.gateway import Project
 
-RECONNECTS = 20
+RECONNECTS = 20  # Each starts a process, since a new hash seed is what reorders a server's sets.
+# Without the garbage collector it starts in two thirds of the time.
+GIT = "import gc; gc.disable(); from mcp_server_git import main; main()"
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +19,7 @@ def approved(tmp_path_factory):
     commands = {
         "everything": needs.node_command("mcp-server-everything"),
         "files": [*needs.node_command("mcp-server-filesystem"), project.folder],
-        "git": [sys.executable, "-m", "mcp_server_git"],
+        "git": [sys.executable, "-c", GIT],
     }
     project.write(servers={name: {"command": c[0], "args": c[1:]} for name, c in commands.items()})
     project.shown = project.cli("approve", "--all", "--yes").ok().out

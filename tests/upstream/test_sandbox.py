@@ -32,10 +32,7 @@ FIXED = "OSError: Device or resource busy"
 
 @pytest.fixture(autouse=True)
 def _bubblewrap():
-    if subprocess.run(
-        [needs.program("bwrap"), "--unshare-all", "--bind", "/", "/", "true"]
-    ).returncode:
-        needs.missing("bubblewrap cannot make namespaces here")
+    needs.sandbox()
 
 
 @pytest.fixture

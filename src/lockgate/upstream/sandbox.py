@@ -27,7 +27,8 @@ from lockgate.upstream.launch import find_posix
 HOME = "/sandbox"
 _SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 _RESOLVER = Path("/etc/resolv.conf")  # Often a link into /run.
-_SYSTEM_SECRETS = ("/etc/shadow", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private")  # Root's to read.
+_SHADOWS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-")
+_SYSTEM_SECRETS = (*_SHADOWS, "/etc/ssh", "/etc/ssl/private")  # Root's to read.
 _BESIDE_BIN = ("lib", "lib64", "libexec", "pyvenv.cfg")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".rb", ".php", ".sh")
 _CERTIFICATES = (
@@ -132,9 +133,18 @@ class _Roots:
                 raise ValueError(f"a sandbox cannot have {path} as a root")
             if source in _own_folders() or source.is_relative_to(_homes()):
                 raise ValueError(f"its root {path} is Lockgate's own folder")
+            if _leaves_project(target, path):
+                raise ValueError(f"its root {path} is a link out of the project, to {source}")
 
     def hold(self, path: Path) -> bool:
         return _within(path, [*self.mounts, *self.mounts.values()])
+
+
+def _leaves_project(target: Target, root: Path) -> bool:
+    """A commit could turn an approved "./docs" into a link to anywhere."""
+    project = Path(target.declared.folder)
+    inside = target.declared.scope == "project" and root.is_relative_to(project)
+    return inside and not root.resolve().is_relative_to(project.resolve())
 
 
 def _own_folders() -> list[Path]:
