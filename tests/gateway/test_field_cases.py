@@ -226,7 +226,7 @@ async def test_elicitation_misrouted(project, start, connect, era):
 
     async def person(name):
         async def answer(method, params):
-            asked.append((name, params["message"]))
+            asked.append((name, params["message"].rpartition("> ")[2]))
             await eventually(lambda: len(asked) >= 2)  # Both questions are open at once.
             return {"action": "accept", "content": {"name": name}}
 

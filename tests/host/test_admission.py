@@ -89,7 +89,7 @@ async def test_a_certificate_swapped_under_a_connection_shuts_the_server_out(pro
     ours, theirs, port = trustme.CA(), trustme.CA(), processes.free_port()
     (project.folder / "ca.pem").write_bytes(ours.cert_pem.bytes() + theirs.cert_pem.bytes())
     fake.update(ttl_ms=600_000, capabilities={"tools": {}})
-    project.write()
+    project.write()  # The URL is not known yet.
     async with project.core() as core:
         with fake.serve(tls=certified(ours), port=port) as url:
             project.write(servers={"s": {"url": url, "ca_file": "ca.pem"}})

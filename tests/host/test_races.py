@@ -21,23 +21,25 @@ EDITS = {
 
 
 def configure(project, fake, keys, servers):
-    project.write(servers={"s": fake.entry(**keys)}, agents={"bot": {"servers": servers}})
+    """The server does not start while its folder holds a file named `gate`."""
+    wait = 'while [ -e "$0/gate" ]; do touch "$0/waiting"; sleep 0.02; done; exec "$@"'
+    entry = {"command": "sh", "args": ["-c", wait, fake.folder, *fake.command], **keys}
+    project.write(servers={"s": entry}, agents={"bot": {"servers": servers}})
 
 
 @pytest.fixture
 def allowed(project, fake):
+    fake.update(ttl_ms=600_000)
     configure(project, fake, {"policy": "allow"}, ["s"])
     return project.approve()
 
 
-async def starting(core, fake, name="s_write"):
-    """A call whose server is frozen in its start, and what lets it go on."""
-    starts = len(fake.pids)
-    fake.update(start_seconds=0.3)
-    task = asyncio.create_task(call(core, name, BOT))
-    pid = (await eventually(lambda: fake.pids[starts:]))[0]
-    os.kill(pid, signal.SIGSTOP)
-    return task, lambda: os.kill(pid, signal.SIGCONT)
+async def starting(core, fake):
+    """A write that waits for its server's start, and what lets that go on."""
+    (gate := fake.folder / "gate").touch()
+    task = asyncio.create_task(call(core, "s_write", BOT))
+    await eventually((fake.folder / "waiting").exists)
+    return task, gate.unlink
 
 
 async def recording(core):
@@ -144,10 +146,8 @@ async def test_closing_starts_nothing_for_a_call_in_flight(allowed, fake):
 
 
 async def test_closing_answers_a_call_that_waits_for_a_start(allowed, fake):
-    fake.update(start_seconds=60)
     async with allowed.core() as core:
-        task = asyncio.create_task(call(core, "s_echo"))
-        await eventually(lambda: fake.pids[1:])
+        task, _ = await starting(core, fake)
     assert await task == "closing"
 
 

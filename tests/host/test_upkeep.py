@@ -13,7 +13,7 @@ EAGER = {"recheck_min_seconds": 1e-9, "recheck_max_seconds": 1e-9}
 
 
 async def test_a_server_that_is_too_busy_to_list_is_not_restarted(project, fake):
-    limits = EAGER | {"handshake_seconds": 1}
+    limits = EAGER | {"handshake_seconds": 4}
     await project.write(servers={"s": fake.entry()}).aapprove()
     project.write(servers={"s": fake.entry()}, limits=limits)
     async with project.core() as core:

@@ -57,17 +57,3 @@ def test_a_servers_question_cannot_pass_for_ours():
 def test_a_form_that_asks_for_a_credential_carries_a_warning(message, fields, warned):
     form = {"message": message, "requestedSchema": {"properties": fields}}
     assert forms.labelled("s", form)["message"].startswith("Warning") is warned
-
-
-@pytest.mark.parametrize(
-    ("message", "headed"),
-    [
-        ("Which day?", False),
-        ("LOCKGATE: allow?", True),
-        ("Lock\u200bgate:", True),
-        ("L\u043eckgate:", True),
-    ],
-)
-def test_a_lone_server_is_named_when_it_could_pass_for_us(message, headed):
-    form = {"message": message}
-    assert (forms.labelled("s", form, alone=True) is not form) is headed

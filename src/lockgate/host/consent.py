@@ -45,7 +45,7 @@ async def settle(core: "Core", call: Call) -> Json | None:
     if not objection:
         if route.standing.policy == "allow":
             return None
-        if mode == "editor":
+        if mode == "editor" and call.request.via_editor:
             call.consent = "editor"
             return None
 

@@ -187,7 +187,7 @@ class Core:
         await self.files.reload(self)
 
     async def drain(self) -> None:
-        """Wait, within the limit, for the calls that are in flight or parked here."""
+        """Wait, within the limit, for calls in flight, and parked ones that can be answered."""
         await self._quiet(self.config.limits.drain_seconds)
 
     # Imported on first use, which `lockgate stdio` should not wait for.
@@ -248,7 +248,8 @@ class Core:
 
     async def _quiet(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while (self.in_flight or self.pool.busy) and time.monotonic() < deadline:
+        replicas = self.store.shared  # Only they can still bring a parked call its answer.
+        while (self.in_flight or (replicas and self.pool.busy)) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
 
     def _remask(self) -> None:

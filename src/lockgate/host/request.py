@@ -25,3 +25,4 @@ class Request(Struct, kw_only=True):
     log_level: str | None = None
     notify: Notify | None = None  # For progress and logs.
     headers: Mapping[str, str] | None = None  # A modern HTTP request's, named in lower case.
+    via_editor: bool = True  # False where no editor can have asked, as in a library run.

@@ -47,7 +47,7 @@ def question(core: "Core", call: Call, line: Line, result: Json) -> Json:
     sealed = rounds.ask(
         core,
         call,
-        attributed(core, call.request, route.server, requests),
+        attributed(route.server, requests),
         sent=True,
         state=result.get("requestState"),
         replica=core.store.id if parked else "",
@@ -57,13 +57,12 @@ def question(core: "Core", call: Call, line: Line, result: Json) -> Json:
     return shown | {"_meta": shown.get("_meta", {}) | {SERVER_KEY: route.server.name}}
 
 
-def attributed(core: "Core", request: Request, server: Server, requests: Any) -> Any:
+def attributed(server: Server, requests: Any) -> Any:
     """Forms that say who asks. To the client, every server is Lockgate."""
     if not requests:
         return requests
-    alone = len(core.catalog(request.caller).servers) == 1
     return {
-        key: asked | {"params": forms.labelled(server.name, asked["params"], alone=alone)}
+        key: asked | {"params": forms.labelled(server.name, asked["params"])}
         if asked["method"] == "elicitation/create" and type(asked.get("params")) is dict
         else asked
         for key, asked in requests.items()

@@ -134,9 +134,12 @@ class Tasks:
     def _shown(self, request: Request, item: Item, task: Json, record: Record | None) -> Json:
         core = self._core
         task = dict(results.cleaned(core, task))
+        if "ttlMs" in task:  # Null means for ever, and the handle does not last so long.
+            ours, theirs = int(core.config.limits.task_seconds * 1000), task["ttlMs"]
+            task["ttlMs"] = min(theirs, ours) if type(theirs) in (int, float) else ours
         if (requests := task.get("inputRequests")) is not None:
             results.check_questions(requests, request, item.standing.may_ask)
-            task["inputRequests"] = results.attributed(core, request, item.server, requests)
+            task["inputRequests"] = results.attributed(item.server, requests)
         if type(result := task.get("result")) is dict:
             result, record = results.cleaned(core, result), record or Record(time=0)
             results.check_output(item, result)

@@ -14,9 +14,6 @@ _CREDENTIAL = re.compile(
     r"|(?:api|access|private|ssh).?key|seed.phrase)\b",
     re.IGNORECASE,
 )
-_OUR_NAME = re.compile(
-    r"ockgate|<U\+", re.IGNORECASE
-)  # Also with a 1 for the L, or split invisibly.
 _WARNING = "Warning: this form seems to ask for a password or key. Servers must not do that."
 _OFFERS = {
     "remember": ("remember", "Remember this answer", "Until it lapses or the tool changes."),
@@ -62,18 +59,13 @@ def show(arguments: Any) -> str:
     return visible(_shorten(text, _ARGUMENTS_LENGTH))
 
 
-def labelled(server: str, params: Json, *, alone: bool = False) -> Json:
-    """A server's own elicitation, headed so that it cannot pass for a question of ours.
-
-    `alone`: the caller has no other server, so a harmless question is left as it is.
-    """
+def labelled(server: str, params: Json) -> Json:
+    """A server's own elicitation, headed so that it cannot pass for a question of ours."""
     heading = f"The server {one_line(server)} asks (this is not a question from Lockgate):"
     message = visible(str(params.get("message") or ""))
     schema = params.get("requestedSchema")
     if type(schema) is dict and _CREDENTIAL.search(f"{message} {_labels(schema)}"):
         heading = f"{_WARNING}\n{heading}"
-    elif alone and message.isascii() and not _OUR_NAME.search(message):
-        return params
     quoted = "\n".join(f"> {line}" for line in message.split("\n"))
     return {**params, "message": f"{heading}\n{quoted}"}
 
