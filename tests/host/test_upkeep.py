@@ -103,3 +103,12 @@ async def test_every_failure_has_a_code_a_stage_and_an_endpoint(project, fake):
         await call(core, "down_echo")
         failures = [server["failure"] for server in core.status()]
     assert [all(it[key] for key in ("code", "stage", "endpoint")) for it in failures] == [True] * 4
+
+
+async def test_a_server_whose_prompts_cannot_be_listed_still_serves_its_tools(project, tmp_path):
+    fault = {"error": {"code": -32603, "message": "no prompts today"}}
+    fake = Fake(tmp_path / "a", replies={"prompts/list": fault})
+    await project.write(servers={"a": fake.entry()}).aapprove()
+    async with project.gateway() as served, served.client() as client:
+        assert await client.text("a_echo", {"text": "hello"}) == "hello"
+        assert "no prompts today" in served.core.status()[0]["broken"]["prompt:*"]

@@ -28,16 +28,23 @@ class Live(Struct, frozen=True):
         return [key.removeprefix("tool:") for key in self.definitions if key.startswith("tool:")]
 
 
+class _ListingError(ServerError):
+    """The server is there, and answered a list request with an error."""
+
+
 async def read(connection: Connection, entry: Entry) -> Live:
     asking = [listed(connection, method) for method, _ in KINDS.values()]
-    listings = []
-    for answer in await asyncio.gather(*asking, return_exceptions=True):  # None is left running.
-        if isinstance(answer, BaseException):
-            raise answer
-        listings.append(answer)
+    answers = await asyncio.gather(*asking, return_exceptions=True)  # None is left running.
     definitions: Definitions = {}
     broken: dict[str, str] = {}
-    for (kind, (_, field)), listing in zip(KINDS.items(), listings, strict=True):
+    listings = []
+    for (kind, (_, field)), listing in zip(KINDS.items(), answers, strict=True):
+        if isinstance(listing, _ListingError) and kind != "tool":
+            broken[f"{kind}:*"] = listing.message  # Its tools can work all the same.
+            continue
+        if isinstance(listing, BaseException):
+            raise listing
+        listings.append(listing)
         for position, item in enumerate(listing.items, 1):
             name = item.get(field) if type(item) is dict else None
             if type(name) is not str or not name:
@@ -67,4 +74,4 @@ async def listed(connection: Connection, method: str) -> Listing:
         return await connection.list_all(method)
     except RpcError as error:
         problem = f"The server answered {method} with error {error.code}: {error.message[:500]}"
-        raise ServerError("listing_failed", problem, stage="handshake").never_ran() from None
+        raise _ListingError("listing_failed", problem, stage="handshake").never_ran() from None
