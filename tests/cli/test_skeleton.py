@@ -1,5 +1,6 @@
 """What every command shares: help, errors, exit statuses and safe output."""
 
+import re
 import shlex
 import socket
 import subprocess
@@ -18,6 +19,8 @@ NAMES = [name for section in cli.COMMANDS.values() for name in section]
 def test_every_command_has_help_with_examples_that_parse(project, name):
     assert f"\n  {name} " in project.cli("--help").ok().out
     shown = project.cli(name, "--help").ok().out
+    assert not re.search(r"[{}]|\[\[|\.\.\.\W*\.\.\.", shown.partition("\n")[0])
+    assert not re.search(r"<(str|int|path|list)", shown)
     lines = [line.strip() for line in shown.partition("Examples:")[2].splitlines()]
     examples = [line for line in lines if line.startswith("lockgate ")]
     assert examples
@@ -29,6 +32,20 @@ def test_every_command_has_help_with_examples_that_parse(project, name):
         while rest := [*context._protected_args, *context.args]:
             _, command, rest = command.resolve_command(context, rest)
             context = command.make_context(command.name, rest, parent=context)
+
+
+def test_usage_lines_read_as_in_a_manual(project):
+    for words, usage in [
+        ("approve", "[NAME...]"),
+        ("deny", "NAME..."),
+        ("remove", "NAME"),
+        ("tools", "[NAME]"),
+        ("add", "(THING | -- COMMAND...)"),
+        ("publisher trust", "NAME KEY"),
+    ]:
+        shown = project.cli(*words.split(), "--help").ok().out
+        assert shown.startswith(f"Usage: lockgate {words} [OPTIONS] {usage}\n")
+    assert "--origin ORIGIN" in shown
 
 
 def test_version_and_wrong_usage(project):

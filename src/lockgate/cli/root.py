@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
 from lockgate.cli import output
 from lockgate.cli.runtime import OPTIONS, Options, report, run
@@ -87,7 +87,7 @@ def build(table: Table) -> TyperGroup:
     root = typer.main.get_command(app)
     assert isinstance(root, _Root)
     root.table = table
-    _keep_examples(root)
+    _tidy(root)
     for section in table.values():
         for name, (_, summary) in section.items():
             root.add_command(TyperCommand(name, help=summary))
@@ -102,12 +102,39 @@ def _load(name: str, module: str) -> Any:
     else:
         holder.command(name)(found)
     command = typer.main.get_group(holder).commands[name]
-    _keep_examples(command)
+    _tidy(command)
     return command
 
 
-def _keep_examples(command: Any) -> None:
-    """Stop the help formatter from filling the examples into one paragraph."""
+def _tidy(command: Any) -> None:
+    """Spell a command's help as manuals do, where Typer would show Python's names and types."""
+    # The mark stops the formatter from filling the examples into one paragraph.
     command.help = (command.help or "").replace("\n\nExamples:", "\n\n\b\nExamples:")
+    for parameter in command.params:
+        if isinstance(parameter, TyperArgument):
+            parameter.__class__ = _Argument  # Typer has no way to choose the class.
+            parameter.metavar = (parameter.metavar or parameter.name).upper()
+        elif not (parameter.metavar or parameter.is_flag):
+            parameter.metavar = _metavar(parameter)
     for subcommand in getattr(command, "commands", {}).values():
-        _keep_examples(subcommand)
+        _tidy(subcommand)
+
+
+def _metavar(option: TyperOption) -> str:
+    kind = option.type_descriptor
+    if kind.choices:
+        return "|".join(map(str, kind.choices))
+    return "N" if kind.annotation is int else option.opts[0].rpartition("-")[2].upper()
+
+
+class _Argument(TyperArgument):
+    def get_usage_pieces(self, ctx: Any) -> list[str]:
+        name = self.display_name_raw.strip("[].") + ("" if self.nargs == 1 else "...")
+        if not self.required:
+            return [f"[{name}]"]
+        return [f"({name})" if " | " in name else name]
+
+    def get_help_record(self, ctx: Any) -> tuple[str, str] | None:
+        """The usage line has said all but the help and the default."""
+        default = "" if self.default is None else f"  [default: {self.default}]"
+        return (self.display_name_raw.strip("[]."), self.help + default) if self.help else None

@@ -64,7 +64,7 @@ async def status(
 async def tools(
     name: Annotated[
         str | None,
-        typer.Argument(metavar="[NAME]", help="A server, or one tool to see whole."),
+        typer.Argument(help="A server, or one tool to see whole."),
     ] = None,
     agent: AsAgent = None,
     locked: Locked = False,
