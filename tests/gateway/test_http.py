@@ -18,10 +18,13 @@ from lockgate.gateway.app import ROUTES, App
 from lockgate.gateway.sessions import SESSIONS
 from lockgate.protocol import messages, versions
 from lockgate.protocol.errors import RpcError
+from tests.gateway.peer import tool
 from tests.support.clients import ERAS, HttpClient
+from tests.support.fakes import Fake
 from tests.support.processes import eventually
 
 CALL = {"name": "echo", "arguments": {}}
+ELICITS = {"elicitation": {}}
 
 
 async def verdict(client, message, headers=None):
@@ -336,6 +339,82 @@ async def test_a_broken_legacy_stream_is_owned_up_to_when_the_client_resumes(sta
     resuming["Last-Event-ID"] = event["id"]
     async with client.http.get(served.url, headers=resuming) as response:
         assert response.status == 204
+
+
+async def leave(served, client, peer, name, id=None, **arguments):
+    """Make a call that the server holds, and close its response."""
+    call = client.start(client.call(name, {"key": "k", **arguments}, id=id))
+    await eventually(lambda: peer.held)
+    [reply] = served.app.endpoint.replies.all
+    call.cancel()
+    await eventually(lambda: reply.deserted)
+
+
+async def test_a_legacy_write_runs_on_and_is_audited_after_its_client_leaves(
+    project, start, connect, peer
+):
+    peer.tools = [tool("hold", annotations={"readOnlyHint": False})]
+    served = await start(entry={"policy": "allow"})
+    client = await connect(served, "legacy")
+    await leave(served, client, peer, "hold")
+    peer.release("k")
+    await eventually(lambda: not served.app.endpoint.replies.all)
+    assert peer.cancelled == []
+
+    await leave(served, client, peer, "hold", id="by name")
+    await client.notify("notifications/cancelled", {"requestId": "by name"})
+    await eventually(lambda: peer.cancelled and not served.app.endpoint.replies.all)
+    await served.core.audit.flush()
+    records = map(json.loads, (await project.acli("log", "--json")).out.splitlines())
+    assert [it["outcome"] for it in records if it.get("tool") == "hold"] == ["ok", "cancelled"]
+
+
+async def test_a_question_for_a_client_that_has_left_is_dismissed(start, connect, peer):
+    async def hold_then_ask(params, send, key):
+        if "inputResponses" not in params:
+            await peer._hold(params, send, key)
+        return await peer._ask(params, send)
+
+    peer._echo = hold_then_ask
+    served = await start()
+    await leave(served, await connect(served, "legacy", capabilities=ELICITS), peer, "echo")
+    peer.release("k")
+    await eventually(lambda: not served.app.endpoint.replies.all)
+    assert peer.calls[-1]["inputResponses"] == {"it": {"action": "cancel"}}
+
+
+async def test_a_legacy_clients_progress_rises_though_each_round_starts_over(start, connect, peer):
+    async def report_then_ask(params, send):
+        await peer._report(params, send, 4 if "inputResponses" in params else 2)
+        return await peer._ask(params, send)
+
+    peer._echo = report_then_ask
+    options = {"capabilities": ELICITS, "answer": lambda *_: {"action": "decline"}}
+    client = await connect(await start(), "legacy", **options)
+    await client.text("echo", meta={"progressToken": 1})
+    assert [it["progress"] for it in client.of("progress")] == [0, 1, 2, 3]
+
+
+async def test_a_modern_client_gets_no_error_code_that_its_version_forbids(
+    start, connect, tmp_path
+):
+    served = await start(servers={"old": Fake(tmp_path / "old", "legacy").entry()})
+    visits = {"elicitations": [{"mode": "url", "url": "https://example.com", "message": "Go"}]}
+    declines = {"capabilities": {"elicitation": {"url": {}}}, "answer": lambda *_: {"action": "no"}}
+    for era, options, sent, expected in [
+        ("modern", {}, -32002, -32602),
+        ("modern", {}, -32042, -32021),
+        ("modern", declines, -32042, -32603),
+        ("modern", {}, -32099, -32603),
+        ("modern", {}, -32001, -32001),
+        ("legacy", {}, -32042, -32042),
+    ]:
+        client = await connect(served, era, **options)
+        with pytest.raises(RpcError, match="As it said") as refused:
+            error = {"code": sent, "message": "As it said", "data": visits}
+            await client.call("old_reply", {"error": error})
+        assert refused.value.code == expected
+        assert refused.value.data["elicitations"] == visits["elicitations"]
 
 
 async def test_sessions_are_capped_at_the_cost_of_whoever_has_most(start, connect):

@@ -8,8 +8,9 @@ import aiohttp
 import pytest
 
 from lockgate.protocol.errors import RpcError
+from tests.gateway.peer import entry
 from tests.support.clients import ERAS
-from tests.support.processes import eventually
+from tests.support.processes import PATIENCE, eventually
 
 
 async def test_overload_is_a_quick_503_that_still_lets_a_cancellation_in(start, connect, peer):
@@ -28,6 +29,7 @@ async def test_overload_is_a_quick_503_that_still_lets_a_cancellation_in(start, 
     await modern.text("echo")
     with pytest.raises(RpcError, match="limit of 1 streams"):
         await modern.request("subscriptions/listen", {"notifications": {}})
+    peer.release("b")
 
 
 @pytest.mark.parametrize("era", ERAS)
@@ -45,9 +47,7 @@ async def test_a_slow_reader_loses_progress_but_not_its_result_and_holds_up_nobo
 ):
     served = await start(limits={"stream_backlog": 10})
     slow, quick = await connect(served), await connect(served)
-    key = (
-        "k" * 50_000
-    )  # Each report carries it, so that together they outgrow the socket's buffers.
+    key = "k" * 50_000  # Each report carries it, so together they outgrow the socket's buffers.
     arguments = {"key": key, "reports": 400}
     call = {"name": "hold", "arguments": arguments, "_meta": {"progressToken": 1}}
     async with slow.post(slow.message("tools/call", call)) as response:
@@ -90,6 +90,22 @@ async def test_sigterm_finishes_calls_ends_streams_and_refuses_newcomers(project
     records = (await project.acli("log", "--json")).out.splitlines()
     held = [it for it in map(json.loads, records) if it.get("tool") == "hold"]
     assert [record["outcome"] for record in held] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_lone_gateway_does_not_wait_for_an_answer_that_cannot_come(project, stack, era):
+    await project.write(servers={"old": entry()}, limits={"drain_seconds": 3600}).aapprove()
+    async with asyncio.timeout(PATIENCE), project.gateway() as served:
+        client = await stack.enter_async_context(
+            served.client(era, capabilities={"elicitation": {}})
+        )
+        call = client.start(client.call("old_ask"))
+        await eventually(lambda: client.heard or call.done())
+        assert served.core.pool.busy  # The server's call is parked.
+    if not client.modern:
+        with pytest.raises(RpcError, match="the gateway is stopping"):
+            await call
+        assert client.of("cancelled") == [{"requestId": client.heard[0]["id"]}]
 
 
 async def test_a_call_that_outlasts_the_drain_is_told_so(start, connect, peer):

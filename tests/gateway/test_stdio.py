@@ -1,15 +1,20 @@
-"""The stdio door, as a process."""
+"""The stdio door."""
 
 import asyncio
 import json
+import os
 import signal
 
 import psutil
 import pytest
 
+from lockgate.gateway.pipes import Pipes
+from lockgate.gateway.stdio import Door
+from lockgate.host.request import Request
+from lockgate.model.caller import Caller
 from lockgate.protocol import messages
 from lockgate.protocol.errors import RpcError
-from tests.gateway import peer
+from tests.gateway.peer import entry
 from tests.support.clients import ERAS, Client
 from tests.support.gateway import Project
 from tests.support.processes import eventually
@@ -20,7 +25,7 @@ def project(tmp_path_factory):
     return (
         Project(tmp_path_factory.mktemp("stdio"))
         .write(
-            servers={"peer": peer.entry() | {"prefix": ""}},
+            servers={"peer": entry() | {"prefix": ""}},
             agents={"narrow": {"servers": ["peer"], "tools": ["echo"]}},
             limits={"request_bytes": 100_000, "calls_in_flight": 8},
         )
@@ -51,6 +56,7 @@ def test_a_pipe_of_requests_gets_every_answer_and_nothing_else(project):
     assert answers[3]["content"] == answers[4]["content"]
     assert "resultType" not in answers[3]
     assert answers[4]["resultType"] == answers[5]["resultType"] == "complete"
+    assert '"notifications/cancelled","params":{"requestId":5}' in ran.out
     assert "client -> " in ran.err
 
 
@@ -126,6 +132,43 @@ async def test_overload_is_refused_and_cancelling_frees_the_slots(project):
 
         await eventually(freed)
     assert client.heard == []  # A cancelled request gets no answer.
+
+
+@pytest.mark.parametrize("limit", [{"stream_backlog": 10}, {"message_bytes": 200_000}])
+async def test_a_slow_reader_loses_progress_and_repeats_and_nothing_else(tmp_path, peer, limit):
+    servers = {"peer": {"url": peer.url, "prefix": ""}}
+    project = await Project(tmp_path).write(servers=servers, limits=limit).aapprove()
+    (source, requests), (answers, sink), client = os.pipe(), os.pipe(), Client("modern")
+
+    def send(id, method, **params):
+        os.write(requests, json.dumps(client.message(method, params, id)).encode() + b"\n")
+
+    async with project.core() as core:
+        pipes = Pipes(source, sink, core.config.limits)
+        door = asyncio.create_task(Door(core, Caller(), pipes, None).serve(asyncio.Event()))
+        send(1, "subscriptions/listen", notifications={"resourceSubscriptions": ["peer://note"]})
+        await eventually(lambda: peer.watched)
+        chatty = {"count": 200, "message": "x" * 20_000}
+        send(2, "tools/call", name="report", arguments=chatty, _meta={"progressToken": 1})
+        await eventually(lambda: peer.calls and not core.in_flight)
+        assert pipes.full
+        updates, wanted = [], {"resourceSubscriptions": ["peer://note"]}
+        async with core.listen(Caller(), wanted, lambda *update: updates.append(update)):
+            for _ in range(5):
+                peer.announce("resources/updated", uri="peer://note")
+            await eventually(lambda: len(updates) >= 5)
+        send(3, "tools/call", name="echo")
+        await core.handle(Request(caller=Caller(), method="tools/call", params={"name": "pid"}))
+        assert [call["name"] for call in peer.calls] == ["report", "pid"]  # Its input waits.
+        os.close(requests)
+        with os.fdopen(answers, "rb") as output:
+            heard = [json.loads(line) for line in await asyncio.to_thread(output.readlines)]
+        await door
+    os.close(source)
+    methods = [message.get("method") for message in heard]
+    assert 0 < methods.count("notifications/progress") < 30
+    assert methods.count("notifications/resources/updated") == 1
+    assert sorted(message["id"] for message in heard if "result" in message) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("end", ["input ends", "SIGTERM"])

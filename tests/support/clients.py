@@ -168,6 +168,11 @@ class HttpClient(Client):
         async with self.post(message) as response:
             assert response.status == 202, await response.text()
 
+    async def batch(self, members):
+        async with self.post(members) as response:
+            streamed = response.content_type == "text/event-stream"
+            return await (self._read(response) if streamed else response.json())
+
     async def _exchange(self, message, headers=None):
         async with self.post(message, headers) as response:
             if session := response.headers.get("Mcp-Session-Id"):
@@ -230,6 +235,12 @@ class StdioClient(Client):
         self.process.stdin.write(line + b"\n")
         await self.process.stdin.drain()
 
+    async def batch(self, members):
+        """The responses. The first member must be a request that gets one."""
+        reply = self._pending[members[0]["id"]] = asyncio.get_running_loop().create_future()
+        await self.send(members)
+        return await reply
+
     async def _exchange(self, message):
         reply = self._pending[message["id"]] = asyncio.get_running_loop().create_future()
         await self.send(message)
@@ -238,7 +249,10 @@ class StdioClient(Client):
     async def _read(self):
         while line := await self.process.stdout.readline():
             message = json.loads(line)
-            if "method" in message or message.get("id") not in self._pending:
+            if type(message) is list:
+                [id] = self._pending.keys() & {response["id"] for response in message}
+                self._pending.pop(id).set_result(message)
+            elif "method" in message or message.get("id") not in self._pending:
                 self._hear(message)
             elif not (reply := self._pending.pop(message["id"])).done():
                 reply.set_result(message)

@@ -4,6 +4,8 @@ import time
 import pytest
 
 from lockgate.auth.credentials import Fixed
+from lockgate.config.limits import Limits
+from lockgate.config.schema import PROFILES
 from lockgate.protocol.errors import RpcError, ServerError
 from lockgate.upstream import Exchange
 from tests.support.processes import eventually
@@ -86,6 +88,48 @@ async def test_a_modern_server_replaced_by_a_legacy_one_ends_the_connection(star
     with pytest.raises(ServerError) as failure:
         await call(connection, "write")
     assert (failure.value.may_have_run, connection.alive) == (False, False)
+
+
+async def test_307(start, connect):
+    fake = start("legacy http")
+    fake.intercept = lambda http: (
+        http.path == "/mcp" and http.reply(307, b"", {"Location": "/mcp/"})
+    )
+    assert text(await call(await connect(fake.server), "write")) == "written"
+    assert fake.requests[0].path == "/mcp"
+    fake.intercept = lambda http: http.reply(307, b"", {"Location": "/v2/mcp"})
+    with pytest.raises(ServerError, match="redirect_refused") as failure:
+        await connect(fake.server)
+    assert fake.server["url"].replace("/mcp", "/v2/mcp") in failure.value.remedy
+
+
+@pytest.mark.parametrize("ignored", [False, True], ids=["reset", "ignored"])
+async def test_keep_alive_race(start, connect, ignored):
+    fake, used = start("modern http"), set()
+
+    def answer_once(http):
+        if http.client_address not in used:
+            return used.add(http.client_address)
+        if ignored:
+            http.rfile.read()
+        return http.hang_up()
+
+    fake.intercept = answer_once
+    if ignored:  # Nothing tells this from a slow server, so only expiring the socket helps.
+        connect.net.configure(PROFILES["local"], Limits(idle_socket_seconds=0.01))
+    connection = await connect(fake.server)
+    await eventually(lambda: not (ignored and fake._listener.sockets))
+    assert (await connection.list_all("tools/list")).items
+    assert len(fake.received("tools/list")) == (1 if ignored else 2)
+    assert connection.alive
+
+
+async def test_a_batch_answers_a_post(start, connect):
+    fake = start("legacy http", version="2025-03-26")
+    fake.intercept = on_call(
+        lambda http: http.reply(200, [{"jsonrpc": "2.0", "id": http.message["id"], "result": {}}])
+    )
+    assert await call(await connect(fake.server), "write") == {"resultType": "complete"}
 
 
 async def test_get_refused(start, connect):

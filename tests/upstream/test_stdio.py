@@ -11,7 +11,7 @@ import pytest
 
 from lockgate.model.server import Handshake
 from lockgate.protocol.errors import ServerError
-from lockgate.upstream import launch
+from lockgate.upstream import Exchange, launch
 from tests.support import needs
 from tests.support.processes import eventually
 from tests.upstream.peers import Heard, call, said, script, text
@@ -103,6 +103,29 @@ out([dict(jsonrpc="2.0", id=message["id"], result=dict(batched=True))])
     heard = Heard()
     assert (await call(await connect(script(body), listener=heard), "any"))["batched"]
     assert heard == []
+
+
+async def test_a_batch_is_heard_whole_and_each_request_in_it_is_answered(connect):
+    body = """
+pings = [dict(jsonrpc="2.0", id=id, method="ping") for id in "ab"]
+out([pings[0], "not a message", pings[1]])
+pongs = [json.loads(sys.stdin.readline()) for _ in pings]
+report = dict(progressToken=message["id"], progress=1)
+out([
+    dict(jsonrpc="2.0", method="notifications/progress", params=report),
+    dict(jsonrpc="2.0", id=message["id"], result=dict(pongs=[pong["id"] for pong in pongs])),
+])
+"""
+    connection, heard = await connect(script(body)), Heard()
+    result = await call(connection, "any", Exchange(notify=heard.notified), {"progressToken": "t"})
+    assert result["pongs"] == ["a", "b"]
+    assert heard == [("progress", {"progressToken": "t", "progress": 1})]
+
+
+async def test_a_byte_order_mark_does_not_cost_the_first_answer(start, connect):
+    fake = start("modern stdio", banner="\ufeff")
+    connection = await connect(fake.server | {"env": {"LC_ALL": "C.UTF-8"}})
+    assert text(await call(connection, "echo", text="hello")) == "hello"
 
 
 async def test_stderr_fills(start, connect, monkeypatch):

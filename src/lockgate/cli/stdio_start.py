@@ -17,7 +17,8 @@ from lockgate.cli.runtime import (
     stop_signal,
     tracer,
 )
-from lockgate.gateway.stdio import Door, Pipes
+from lockgate.gateway.pipes import Pipes
+from lockgate.gateway.stdio import Door
 
 
 def run_if_plain(words: list[str]) -> None:
@@ -52,5 +53,5 @@ async def serve(agent: str | None, locked: bool) -> None:
     with stop_signal() as stop:
         async with open_core(locked=locked, serving=True) as core:
             caller = caller_of(core, agent)
-            pipes = Pipes(0, sink, core.config.limits.stream_backlog)
+            pipes = Pipes(0, sink, core.config.limits)
             await Door(core, caller, pipes, tracer()).serve(stop)

@@ -2,18 +2,20 @@
 
 A request is identified before its body is read. It is legacy if it is an initialize or names a
 session, unless its `_meta` names a version. Answers and cancellations are never turned away for
-load, since they are what frees it.
+load, since they are what frees it. Closing a response cancels a modern request. A legacy one runs
+on, as its versions ask, until it ends or is cancelled by name.
 """
 
 import asyncio
-import codecs
+import functools
 import secrets
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from msgspec.structs import replace
 
-from lockgate.gateway import asgi, dialect, legacy, modern, resuming
-from lockgate.gateway.common import Trace, overloaded, problem_of, refusal, stopped
+from lockgate.gateway import asgi, batches, dialect, legacy, modern, resuming
+from lockgate.gateway.common import Outgoing, Trace, overloaded, problem_of, refusal, stopped
 from lockgate.gateway.dialect import Session
 from lockgate.gateway.identify import Identifier
 from lockgate.gateway.reply import Replies, Reply
@@ -42,6 +44,7 @@ class _Visit:
 
     caller: Caller
     id: RequestId | None = None
+    batch: batches.Batch | None = None
     era: str | None = None  # Set once the request is known to be well formed.
 
     def __init__(self, headers: dict[str, str], agent: str | None, reply: Reply) -> None:
@@ -58,7 +61,7 @@ class Endpoint:
         self._core = core
         self._identifier = identifier
         self._trace = trace
-        self._encode: Callable[[Json], bytes] = self._traced if trace else wire.dumps
+        self._encode: Callable[[Outgoing], bytes] = self._traced if trace else wire.dumps
 
     async def serve(
         self,
@@ -78,15 +81,9 @@ class Endpoint:
                 body = await reply.body(headers.get("content-length", ""))
                 status, message = await self._route(verb, visit, body)
             except asyncio.CancelledError:
-                task = asyncio.current_task()
-                if not (reply.aborted and task) or task.uncancel():
+                if not reply.take_back_abort():
                     raise
-                if reply.problem is None:  # Cancelled by the client, which gets no answer.
-                    reply.opening = b""
-                    reply.stream()
-                status, message = (
-                    self._failure(visit, reply.problem) if reply.problem else (0, None)
-                )
+                status, message = self._failure(visit, reply.problem)
             except Exception as error:
                 status, message = self._failure(visit, problem_of(error))
             await reply.finish(status, message)
@@ -113,7 +110,7 @@ class Endpoint:
         while self.replies.all and clock() < deadline:
             await asyncio.sleep(0.02)
 
-    async def _route(self, verb: str, visit: _Visit, body: bytes) -> tuple[int, Json | None]:
+    async def _route(self, verb: str, visit: _Visit, body: bytes) -> tuple[int, Outgoing | None]:
         headers = visit.headers
         accepted = headers.get("accept", "*/*")
         visit.reply.may_stream = "text/event-stream" in accepted or "*/*" in accepted
@@ -132,15 +129,17 @@ class Endpoint:
         await self.sessions.end(session.id)
         return 200, None
 
-    async def _post(self, visit: _Visit, body: bytes) -> tuple[int, Json | None]:
+    async def _post(self, visit: _Visit, body: bytes) -> tuple[int, Outgoing | None]:
         headers, limits = visit.headers, self._core.config.limits
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise refusal(415, "not_json", "The Content-Type must be application/json")
-        message = wire.loads(body.removeprefix(codecs.BOM_UTF8), limits.json_depth)
-        visit.id = id = messages.id_of(message)
-        kind = messages.kind(message)
+        message = wire.loads(body, limits.json_depth)
         if self._trace:
             self._trace("client ->", self._core.masker.value(message))
+        if type(message) is list:
+            return await self._batch(visit, message)
+        visit.id = id = messages.id_of(message)
+        kind = messages.kind(message)
         if kind != "request" or id is None:
             if kind == "response" or _SESSION in headers:
                 await self.sessions.deliver((await self._session(visit)).id, message)
@@ -163,26 +162,52 @@ class Endpoint:
         request = modern.request_of(visit.caller, method, params, emit, visit.headers)
         visit.era = "modern"
         if method != modern.LISTEN:
-            return modern.signed(await self._core.handle(request))
+            return await modern.answer(self._core, request)
         _need_stream(visit)
         with self.streams.hold() as held:
 
             def until() -> Awaitable[None]:
                 return held.during(lambda: self._same_caller(visit))
 
-            return modern.signed(await modern.listen(self._core, id, request, emit, until))
+            return await modern.listen(self._core, id, request, emit, until)
 
     async def _legacy(self, visit: _Visit, id: RequestId, method: str, params: Json) -> Json:
-        caller, reply, size = visit.caller, visit.reply, self._core.config.limits.session_bytes
+        caller, reply = visit.caller, visit.reply
+        reply.runs_on = True
         if method == "initialize":
             visit.era, reply.may_stream = "legacy", False  # Its headers must wait for the session.
-            wanted = dialect.opened(params, size)
+            wanted = dialect.opened(params, self._core.config.limits.session_bytes)
             hello = await legacy.greet(self._core, caller, wanted)
             reply.headers["Mcp-Session-Id"] = (await self.sessions.open(caller, wanted)).id
             return hello
         session = await self._session(visit)
         visit.era = "legacy"
+        if reply.may_stream and method == "tools/call" and session.version >= "2025-11-25":
+            reply.opening, reply.closing = resuming.opening(id), resuming.closing(id)
+        forget = self.sessions.pending.track(session.id, id, reply.abort)
+        try:
+            return await self._in_session(visit, session, method, params)
+        finally:
+            forget()
+
+    async def _batch(self, visit: _Visit, members: list[Any]) -> tuple[int, Outgoing | None]:
+        if _SESSION not in visit.headers:
+            raise batches.not_served()
+        visit.reply.runs_on = True
+        session, limit = await self._session(visit), self._core.config.limits.calls_in_flight
+        batch = batches.Batch(members, session, limit)
+        for message in batch.others:
+            await self.sessions.deliver(session.id, message)
+        if not batch.requests:
+            return (400, refusals) if (refusals := batch.responses()) else (202, None)
+        visit.batch, answer = batch, functools.partial(self._in_session, visit, session)
+        await batch.start(self.sessions.pending, answer)
+        return (200, responses) if (responses := batch.responses()) else self._failure(visit, None)
+
+    async def _in_session(self, visit: _Visit, session: Session, method: str, params: Json) -> Json:
+        core, pending, reply = self._core, self.sessions.pending, visit.reply
         if method in dialect.AMENDING:
+            size = core.config.limits.session_bytes
             session = await self.sessions.amend(
                 session.id, lambda it: dialect.amended(it, method, params, size)
             )
@@ -192,16 +217,14 @@ class Endpoint:
             return {}
         if not reply.may_stream:
             session = replace(session, capabilities={})  # There is no way to ask it anything.
-        elif method == "tools/call" and session.version >= "2025-11-25":
-            reply.opening, reply.closing = resuming.opening(id), resuming.closing(id)
-        pending = self.sessions.pending
-        forget = pending.track(session.id, id, reply.abort)
-        try:
-            return await legacy.answer(
-                self._core, pending, caller, session, method, params, reply.emit
-            )
-        finally:
-            forget()
+
+        def emit(message: Json) -> None:
+            reply.emit(message)
+            if reply.deserted and "id" in message:  # A question that nobody will see.
+                gone = RpcError(errors.INTERNAL_ERROR, "it no longer reads the response")
+                pending.hear(session.id, messages.error(message["id"], gone))
+
+        return await legacy.answer(core, pending, visit.caller, session, method, params, emit)
 
     async def _get(self, visit: _Visit, session: Session) -> None:
         name = secrets.token_urlsafe(12)
@@ -234,7 +257,13 @@ class Endpoint:
     async def _same_caller(self, visit: _Visit) -> bool:
         return await self._identifier.identify(visit.headers, visit.agent) == visit.caller
 
-    def _failure(self, visit: _Visit, problem: RpcError) -> tuple[int, Json]:
+    def _failure(self, visit: _Visit, problem: RpcError | None) -> tuple[int, Outgoing | None]:
+        """Without a problem, the request was cancelled by its client."""
+        if visit.batch and (responses := visit.batch.responses(problem)):
+            return 200, responses
+        if problem is None:
+            visit.reply.unanswered()
+            return 200, None
         status = problem.status
         if status is None:
             # To a legacy client a 400 or a 404 would mean that its session is gone.
@@ -247,7 +276,7 @@ class Endpoint:
             visit.reply.headers.update(challenge)
         return status, messages.error(visit.id, problem)
 
-    def _traced(self, message: Json) -> bytes:
+    def _traced(self, message: Outgoing) -> bytes:
         if self._trace:
             self._trace("client <-", self._core.masker.value(message))
         return wire.dumps(message)

@@ -9,8 +9,10 @@ The host speaks only the modern dialect. This edge plays the modern client's par
 
 import asyncio
 import contextlib
+import math
 import secrets
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from lockgate.gateway import dialect
 from lockgate.gateway.common import Emit
@@ -31,9 +33,10 @@ class Pending:
     """What a client's later messages can refer to: its requests, and our questions."""
 
     def __init__(self) -> None:
+        self.count = 0  # Of requests.
         self._requests: dict[tuple[str, RequestId], list[Callable[[], object]]] = {}
         self._questions: dict[tuple[str, RequestId], asyncio.Future[Json]] = {}
-        self._deaf = False
+        self._deaf = ""  # Why no answer can come any more.
 
     def track(
         self, session: str, id: RequestId, cancel: Callable[[], object]
@@ -41,24 +44,31 @@ class Pending:
         """Let the client cancel a request, until the returned function is called."""
         same_id = self._requests.setdefault((session, id), [])
         same_id.append(cancel)
+        self.count += 1
 
         def forget() -> None:
+            self.count -= 1
             same_id.remove(cancel)
             if not same_id:
                 del self._requests[session, id]
 
         return forget
 
+    def track_task(self, session: str, id: RequestId, task: asyncio.Task[Any]) -> None:
+        """Likewise until the task ends. It need not have begun: a cancellation may come first."""
+        forget = self.track(session, id, task.cancel)
+        task.add_done_callback(lambda _: forget())
+
     async def ask(self, session: str, method: str, params: Json, emit: Emit) -> Json:
         """Send the client a request, and return its response."""
         if self._deaf:
-            return {}
+            raise ConnectionError(self._deaf)
         id = secrets.token_urlsafe(12)  # Unique across replicas.
         response = self._questions[session, id] = asyncio.Future[Json]()
         try:
             emit(messages.request(id, method, params))
             return await response
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, ConnectionError):
             emit(messages.notification(CANCELLED, {"requestId": id}))
             raise
         finally:
@@ -85,12 +95,12 @@ class Pending:
                 for cancel in same_id:
                     cancel()
 
-    def give_up_questions(self) -> None:
+    def give_up_questions(self, reason: str) -> None:
         """No answer can come any more."""
-        self._deaf = True
+        self._deaf = reason
         for response in self._questions.values():
             if not response.done():
-                response.set_result({})
+                response.set_exception(ConnectionError(reason))
 
 
 async def greet(core: Core, caller: Caller, session: Session) -> Json:
@@ -116,6 +126,7 @@ async def answer(
         raise RpcError(METHOD_NOT_FOUND, f"Version {session.version} has no {method} here")
     limits = core.config.limits
     sent = params = dialect.params_of(params)
+    notices = _Notices(emit)
     for _ in range(limits.input_rounds + 1):
         request = Request(
             caller=caller,
@@ -123,7 +134,7 @@ async def answer(
             params=sent,
             capabilities=session.capabilities,
             log_level=session.log_level,
-            notify=lambda method, params: emit(messages.notification(method, params)),
+            notify=notices.notify,
         )
         try:
             result = await core.handle(request)
@@ -131,6 +142,7 @@ async def answer(
             raise dialect.error(method, params, error) from None
         if result.get("resultType") != "input_required":
             return dialect.result(method, result, session.version)
+        notices.next_round()
         sent = dict(params)
         if questions := result.get("inputRequests"):
             sent["inputResponses"] = await _ask_all(
@@ -140,6 +152,24 @@ async def answer(
             sent["requestState"] = result["requestState"]
     problem = f"The server still wanted input after {limits.input_rounds} rounds"
     raise RpcError(INTERNAL_ERROR, problem, {"code": "too_many_rounds"})
+
+
+class _Notices:
+    """A request's notifications. Its progress must rise, though each round may start over."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._reached = self._floor = -math.inf
+
+    def notify(self, method: str, params: Json) -> None:
+        if isinstance(progress := params.get("progress"), int | float):
+            if progress <= self._floor:
+                return
+            self._reached = progress
+        self._emit(messages.notification(method, params))
+
+    def next_round(self) -> None:
+        self._floor = self._reached
 
 
 async def _ask_all(
@@ -159,6 +189,8 @@ async def _ask_all(
             answers[key] = {"action": "cancel"}
         except TimeoutError:
             raise _unanswered(method, f"{seconds:g} seconds passed") from None
+        except ConnectionError as error:
+            raise _unanswered(method, str(error)) from None
         except ValueError:
             raise _unanswered(method, "no usable response came") from None
     return answers

@@ -7,7 +7,7 @@ from lockgate.gateway.common import Emit
 from lockgate.host.core import Core
 from lockgate.host.request import Request
 from lockgate.model.caller import Caller
-from lockgate.protocol import messages, versions
+from lockgate.protocol import errors, messages, questions, versions
 from lockgate.protocol.errors import INVALID_PARAMS, UNSUPPORTED_VERSION, RpcError
 from lockgate.protocol.headers import check_standard
 from lockgate.protocol.identity import IMPLEMENTATION
@@ -56,9 +56,11 @@ def unsupported(version: str) -> RpcError:
     return RpcError(UNSUPPORTED_VERSION, problem, data)
 
 
-def signed(result: Json) -> Json:
-    """The result under Lockgate's name. The host may share it, so it is copied."""
-    return _with_meta(result, versions.SERVER_INFO_KEY, IMPLEMENTATION)
+async def answer(core: Core, request: Request) -> Json:
+    try:
+        return _signed(await core.handle(request))
+    except RpcError as error:
+        raise _allowed(error, request.capabilities) from None
 
 
 async def listen(
@@ -80,7 +82,26 @@ async def listen(
         for change in held:
             notify(*change)
         await until()
-    return {"resultType": "complete", "_meta": {versions.SUBSCRIPTION_KEY: id}}
+    return _signed({"resultType": "complete", "_meta": {versions.SUBSCRIPTION_KEY: id}})
+
+
+def _signed(result: Json) -> Json:
+    """The result under Lockgate's name. The host may share it, so it is copied."""
+    return _with_meta(result, versions.SERVER_INFO_KEY, IMPLEMENTATION)
+
+
+def _allowed(error: RpcError, capabilities: Json) -> RpcError:
+    """A server's error, under a code that this version may send (Overview, "Error Codes")."""
+    if error.code == errors.LEGACY_RESOURCE_NOT_FOUND:
+        return RpcError(INVALID_PARAMS, error.message, error.data)
+    if error.code == errors.LEGACY_URL_ELICITATION_REQUIRED and (
+        lacking := questions.lacking(capabilities, "elicitation/create", {"mode": "url"})
+    ):
+        data = (error.data if type(error.data) is dict else {}) | {"requiredCapabilities": lacking}
+        return RpcError(errors.MISSING_CAPABILITY, error.message, data)
+    if error.code in errors.RESERVED:
+        return RpcError(errors.INTERNAL_ERROR, error.message, error.data)
+    return error
 
 
 def _with_meta(value: Json, key: str, item: Any) -> Json:

@@ -2,9 +2,9 @@
 
 - Headers wait for the first message, so that a late refusal still gets its own status.
 - A quick request costs no task and no timer. One that outlasts a sweep is watched from then on:
-  it gets keep-alive comments, and is cancelled when its client leaves.
+  it gets keep-alive comments, and is cancelled when its client leaves, unless it `runs_on`.
 - A slow reader holds up nobody. Its backlog is bounded: past that it loses progress and log
-  messages, and rather than lose anything else it is cut off.
+  messages, and rather than lose anything else it counts as having left.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from lockgate.config.limits import Limits
 from lockgate.gateway import asgi
-from lockgate.gateway.common import EXPENDABLE, refusal, too_large
+from lockgate.gateway.common import EXPENDABLE, Outgoing, refusal, too_large
 from lockgate.protocol import framing
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.wire import Json
@@ -34,8 +34,10 @@ class Reply:
     may_stream = True
     opening = b""  # What a stream starts with. When set, even a lone result is streamed.
     closing = b""  # More fields for its last event.
-    aborted = False
+    runs_on = False  # After its client has left.
+    deserted = False  # Its client has left.
     problem: RpcError | None = None  # What an aborted request is told.
+    _aborted = False
     _has_body = False
     _finishing = False
     _watcher: asyncio.Task[None] | None = None
@@ -47,7 +49,7 @@ class Reply:
         send: asgi.Send,
         limits: Limits,
         headers: dict[str, str],
-        encode: Callable[[Json], bytes],
+        encode: Callable[[Outgoing], bytes],
     ) -> None:
         self.headers = headers
         self._receive = receive
@@ -75,26 +77,35 @@ class Reply:
 
     def emit(self, message: Json) -> None:
         """Send a message ahead of the answer."""
-        if not self.may_stream or self._finishing:
+        if not self.may_stream or self._finishing or self.deserted:
             return
         if not (stream := self.stream()).full:
             stream.write(framing.event(self._encode(message)))
         elif message.get("method") not in EXPENDABLE:
-            self.abort()
+            self._desert()
 
     def stream(self) -> "_Stream":
         if self._stream is None:
             headers = self.headers | _STREAM
-            self._stream = _Stream(self._send, headers, self.opening, self._limits, self.abort)
+            self._stream = _Stream(self._send, headers, self.opening, self._limits, self._desert)
         return self._stream
 
     def abort(self, problem: RpcError | None = None) -> None:
         """Cancel the request's task, which then answers with `problem`, or with nothing."""
-        if self._task and not (self.aborted or self._finishing):
-            self.aborted, self.problem = True, problem
+        if self._task and not (self._aborted or self._finishing):
+            self._aborted, self.problem = True, problem
             self._task.cancel()
 
-    async def finish(self, status: int, message: Json | None = None) -> None:
+    def take_back_abort(self) -> bool:
+        """On CancelledError: whether `abort` alone caused it, so that the task may go on."""
+        return self._aborted and self._task is not None and not self._task.uncancel()
+
+    def unanswered(self) -> None:
+        """A request that its client has cancelled gets an empty stream."""
+        self.opening = b""
+        self.stream()
+
+    async def finish(self, status: int, message: Outgoing | None = None) -> None:
         """Send the last message. Once a stream has begun, `status` comes too late."""
         self._finishing = True
         data = b"" if message is None else self._encode(message)
@@ -124,12 +135,17 @@ class Reply:
         if self._stream:
             self._stream.writer.cancel()
 
+    def _desert(self) -> None:
+        self.deserted = True
+        if not self.runs_on:
+            self.abort()
+
     async def _watch(self) -> None:
         while True:
             try:
                 async with asyncio.timeout(self._limits.keep_alive_seconds):
                     if (await self._receive())["type"] == "http.disconnect":
-                        return self.abort()
+                        return self._desert()
             except TimeoutError:
                 if self.may_stream and not self._finishing and not self.stream().full:
                     self.stream().write(_KEEP_ALIVE)

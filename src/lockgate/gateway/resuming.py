@@ -29,5 +29,5 @@ def unanswered(last_event: str) -> RequestId | None:
 
 
 def lost(id: RequestId) -> Json:
-    problem = "The response broke off and cannot be resumed, so the outcome is unknown"
+    problem = "The response broke off and cannot be resumed. The call may have run, or still run."
     return messages.error(id, RpcError(INTERNAL_ERROR, problem, {"code": "stream_lost"}))

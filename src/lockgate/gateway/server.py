@@ -17,9 +17,8 @@ from lockgate.protocol.errors import LockgateError
 
 _UPGRADE = re.compile(rb"\nupgrade: h2c", re.IGNORECASE)
 _BACKLOG = 2048
-_IDLE_SECONDS = (
-    90  # Longer than balancers keep a connection, so that they are the ones to close it.
-)
+# Longer than balancers keep a connection, so that they are the ones to close it.
+_IDLE_SECONDS = 90
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -73,6 +72,9 @@ async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
         app.ready, server.should_exit = False, True
         while not running.done() and listener.fileno() != -1:
             await asyncio.sleep(0.02)
+        await asyncio.sleep(lame_duck)
+        if not core.store.shared:  # The port has closed, and no replica can pass an answer on.
+            app.endpoint.sessions.pending.give_up_questions("the gateway is stopping")
         # Only now, so that clients reopen their streams elsewhere.
         await asyncio.gather(app.drain(), core.drain())
     finally:
@@ -118,3 +120,27 @@ class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Whoever holds the block decides when it ends.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Close the port first, and serve whoever had got in.
+
+        A balancer tries elsewhere when it is refused, but cannot resend a POST that was reset,
+        as are those in the accept queue when a socket closes.
+        """
+        [listener] = sockets or []
+        queued: list[socket.socket] = []
+        with listener.dup() as spare, contextlib.suppress(OSError):
+            self.servers[0].close()
+            listener.close()
+            spare.setblocking(False)
+            while len(queued) < _BACKLOG:
+                queued.append(spare.accept()[0])
+        protocol = functools.partial(  # type: ignore[call-arg]
+            self.config.http_protocol_class,
+            config=self.config,
+            server_state=self.server_state,
+            app_state=self.lifespan.state,
+        )
+        for connection in queued:
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, connection)
+        await super().shutdown(sockets)

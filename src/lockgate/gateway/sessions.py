@@ -25,9 +25,8 @@ from lockgate.store import Table, Tx
 SESSIONS = Table("session", Session)
 _CHANGED = "session_changed"
 _MESSAGE = "session_message"
-_RENEW_BELOW = (
-    0.75  # Of the idle time. Renewing on every request would be a write on every request.
-)
+# Of the idle time. Renewing on every request would be a write on every request.
+_RENEW_BELOW = 0.75
 
 
 class Sessions:

@@ -5,17 +5,13 @@ Nothing but messages reaches the output. When the input ends, the requests under
 """
 
 import asyncio
-import codecs
 import contextlib
-import io
-import os
-import queue
-import re
-import threading
+from typing import Any
 
-from lockgate.gateway import dialect, legacy, modern
+from lockgate.gateway import batches, dialect, legacy, modern
 from lockgate.gateway.common import (
     EXPENDABLE,
+    Outgoing,
     Trace,
     overloaded,
     problem_of,
@@ -23,65 +19,13 @@ from lockgate.gateway.common import (
     too_large,
 )
 from lockgate.gateway.dialect import Session
+from lockgate.gateway.pipes import Pipes
 from lockgate.host.core import Core
 from lockgate.model.caller import Caller
 from lockgate.protocol import framing, messages, wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.messages import RequestId
 from lockgate.protocol.wire import Json
-
-# The id of a message too long to parse. Clients put it at one end or the other.
-_OTHER = rb'"(?:jsonrpc|method)"\s*:\s*"[^"\\]*"\s*'
-_ID = rb'"id"\s*:\s*(0|-?[1-9][0-9]*|"[ !#-\[\]-~]*")\s*'
-_ID_FIRST = re.compile(rb"\s*\{\s*(?:%s,\s*)*%s," % (_OTHER, _ID))
-_ID_LAST = re.compile(rb"%s(?:,\s*%s)*\}\s*\Z" % (_ID, _OTHER))
-
-
-class Pipes:
-    """Two descriptors. Threads serve a pipe, a file and a terminal alike, on every system."""
-
-    def __init__(self, source: int, sink: int, backlog: int) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._backlog = backlog
-        self._chunks: asyncio.Queue[bytes] = asyncio.Queue()
-        self._room = threading.Semaphore(2)  # Chunks that may be read ahead.
-        self._outbox: queue.Queue[bytes | None] = queue.Queue()
-        self.closed = asyncio.Event()  # Everything has been written, or nobody reads any more.
-        threading.Thread(target=self._read, args=(source,), daemon=True).start()
-        threading.Thread(target=self._write, args=(sink,), daemon=True).start()
-
-    @property
-    def full(self) -> bool:
-        return self._outbox.qsize() >= self._backlog
-
-    async def read(self) -> bytes:
-        chunk = await self._chunks.get()
-        self._room.release()
-        return chunk
-
-    def write(self, data: bytes) -> None:
-        self._outbox.put(data)
-
-    def close(self) -> None:
-        self._outbox.put(None)
-
-    def _read(self, source: int) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            with contextlib.suppress(OSError):
-                while self._room.acquire() and (chunk := os.read(source, 256 * 1024)):
-                    self._loop.call_soon_threadsafe(self._chunks.put_nowait, chunk)
-                    if self.full:  # A client that reads no answers gets no more requests read.
-                        self._outbox.join()
-            self._loop.call_soon_threadsafe(self._chunks.put_nowait, b"")
-
-    def _write(self, sink: int) -> None:
-        with contextlib.suppress(OSError), io.BufferedWriter(io.FileIO(sink, "w")) as output:
-            while data := self._outbox.get():
-                output.write(data)
-                output.flush()
-                self._outbox.task_done()
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self.closed.set)
 
 
 class Door:
@@ -94,8 +38,8 @@ class Door:
         self._pending = legacy.Pending()
         self._changes = legacy.Changes(core, caller, self._emit)
         self._tasks: dict[asyncio.Task[None], RequestId] = {}
+        self._batches: set[asyncio.Future[Any]] = set()
         self._ending = asyncio.Event()
-        self._overflow: set[bytes] = set()  # Changes told to a slow reader. Once is enough.
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Until the input has ended and been answered, the output has closed, or `stop` is set."""
@@ -108,9 +52,9 @@ class Door:
             for task, id in self._tasks.items():
                 if task.cancel() and task.cancelling() == 1:
                     self._emit(messages.error(id, stopped()))
-            for wait in waits:
+            for wait in (*waits, *self._batches):
                 wait.cancel()
-            await asyncio.gather(*waits, *self._tasks, return_exceptions=True)
+            await asyncio.gather(*waits, *self._tasks, *self._batches, return_exceptions=True)
             await self._changes.close()
             self._pipes.close()
         with contextlib.suppress(TimeoutError):
@@ -125,35 +69,37 @@ class Door:
         while chunk := await self._pipes.read():
             for line in lines.feed(chunk):
                 if isinstance(line, bytes):
-                    self._receive(line)
+                    await self._receive(line)
                 elif line.tail is not None:
                     self._refuse(line)
             await asyncio.sleep(0)
-        self._receive(lines.end())
+        await self._receive(lines.end())
         self._ending.set()
-        self._pending.give_up_questions()
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=self._core.config.limits.drain_seconds)
+        self._pending.give_up_questions("its input has ended")
+        if running := [*self._tasks, *self._batches]:
+            await asyncio.wait(running, timeout=self._core.config.limits.drain_seconds)
 
     def _refuse(self, line: framing.Oversize) -> None:
-        found = _ID_FIRST.match(line.head) or _ID_LAST.search(line.tail or b"")
-        id = wire.loads(found[1], 1) if found else None
+        id = messages.id_at_ends(line.head, line.tail)
         refusal = messages.error(id, too_large(self._core.config.limits.request_bytes))
         if not self._pending.hear("", refusal) or id is None:  # Unless it answered our question.
             self._emit(refusal)
 
-    def _receive(self, line: bytes) -> None:
+    async def _receive(self, line: bytes) -> None:
         if not line or line.isspace():
             return
         limits, id = self._core.config.limits, None
         try:
-            message = wire.loads(line.removeprefix(codecs.BOM_UTF8), limits.json_depth)
+            message = wire.loads(line, limits.json_depth)
             id = messages.id_of(message)
             if self._trace:
                 self._trace("client ->", self._core.masker.value(message))
-            if messages.kind(message) != "request" or id is None:
+            if type(message) is list:
+                await asyncio.sleep(0)  # An initialize on the line before has yet to begin.
+                self._start_batch(message)
+            elif messages.kind(message) != "request" or id is None:
                 self._pending.hear("", message)
-            elif len(self._tasks) >= limits.calls_in_flight:
+            elif self._pending.count >= limits.calls_in_flight:
                 raise overloaded(f"{limits.calls_in_flight} requests at once")
             else:
                 self._start(id, message["method"], message.get("params") or {})
@@ -163,14 +109,23 @@ class Door:
     def _start(self, id: RequestId, method: str, params: Json) -> None:
         task = asyncio.create_task(self._respond(id, method, params))
         self._tasks[task] = id
-        # Registered now, since its cancellation may be the very next line.
-        forget = self._pending.track("", id, task.cancel)
+        task.add_done_callback(self._tasks.pop)
+        self._pending.track_task("", id, task)
 
-        def done(_: object) -> None:
-            del self._tasks[task]
-            forget()
+    def _start_batch(self, members: list[Any]) -> None:
+        if self._session is None:
+            raise batches.not_served()
+        batch = batches.Batch(members, self._session, self._core.config.limits.calls_in_flight)
+        for message in batch.others:
+            self._pending.hear("", message)
 
-        task.add_done_callback(done)
+        def respond(done: asyncio.Future[Any]) -> None:
+            self._batches.remove(done)
+            if responses := batch.responses(stopped() if done.exception() else None):
+                self._emit(responses)
+
+        self._batches.add(running := batch.start(self._pending, self._legacy))
+        running.add_done_callback(respond)
 
     async def _respond(self, id: RequestId, method: str, params: Json) -> None:
         greeted = self._session is not None or method in ("initialize", "ping")
@@ -180,15 +135,16 @@ class Door:
             else:
                 result = await self._legacy(method, params)
             self._emit(messages.result(id, result))
+            if method == modern.LISTEN:  # On stdio a server must also say so when it ends one.
+                self._emit(messages.notification(legacy.CANCELLED, {"requestId": id}))
         except Exception as error:
             self._emit(messages.error(id, problem_of(error)))
 
     async def _modern(self, id: RequestId, method: str, params: Json) -> Json:
         request = modern.request_of(self._caller, method, params, self._emit)
         if method != modern.LISTEN:
-            return modern.signed(await self._core.handle(request))
-        until = self._ending.wait
-        return modern.signed(await modern.listen(self._core, id, request, self._emit, until))
+            return await modern.answer(self._core, request)
+        return await modern.listen(self._core, id, request, self._emit, self._ending.wait)
 
     async def _legacy(self, method: str, params: Json) -> Json:
         core, size = self._core, self._core.config.limits.session_bytes
@@ -206,14 +162,12 @@ class Door:
             core, self._pending, self._caller, self._session, method, params, self._emit
         )
 
-    def _emit(self, message: Json) -> None:
+    def _emit(self, message: Outgoing) -> None:
         line = wire.dumps(message) + b"\n"
-        if not self._pipes.full:
-            self._overflow.clear()
-        elif "id" not in message:
-            if message["method"] in EXPENDABLE or line in self._overflow:
-                return
-            self._overflow.add(line)
+        notice = type(message) is dict and "id" not in message and message["method"]
+        # A slow reader loses what it can spare, and hears of the same change only once.
+        if notice and self._pipes.full and (notice in EXPENDABLE or self._pipes.holds(line)):
+            return
         if self._trace:
             self._trace("client <-", self._core.masker.value(message))
         self._pipes.write(line)

@@ -21,6 +21,7 @@ MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 LEGACY_RESOURCE_NOT_FOUND = -32002
 LEGACY_URL_ELICITATION_REQUIRED = -32042
+RESERVED = range(-32099, UNSUPPORTED_VERSION)  # For later versions. The modern one may send none.
 # The specification keeps -32768..-32000 for itself, so Lockgate's own refusals lie outside.
 REFUSED = -31000
 
@@ -65,6 +66,10 @@ class LockgateError(Exception):
         self.stage = stage  # locate, manifest, handshake, verify, login, admit or call
         self.endpoint = endpoint
         self.remedy = remedy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For process pools and task queues, which pickle what their work raises."""
+        return type(self), (self.code, self.message), vars(self)
 
     def __str__(self) -> str:
         where = ", ".join(part for part in (self.code, self.stage, self.endpoint) if part)

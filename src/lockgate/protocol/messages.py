@@ -1,11 +1,17 @@
 """JSON-RPC envelopes: building them, and telling what an untrusted one is."""
 
+import re
 from typing import Any, Literal
 
 from lockgate.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, RpcError
 from lockgate.protocol.wire import Json
 
 RequestId = int | str
+
+_OTHER = rb'"(?:jsonrpc|method)"\s*:\s*"[^"\\]*"\s*'
+_ID = rb'"id"\s*:\s*(?:(0|-?[1-9][0-9]*)|"([ !#-\[\]-~]*)")\s*'
+_ID_FIRST = re.compile(rb"\s*\{\s*(?:%s,\s*)*%s," % (_OTHER, _ID))
+_ID_LAST = re.compile(rb"%s(?:,\s*%s)*\}\s*\Z" % (_ID, _OTHER))
 
 
 def request(id: RequestId, method: str, params: Json) -> Json:
@@ -36,6 +42,13 @@ def id_of(message: Any) -> RequestId | None:
     """The id to answer under, even when the rest of the message is broken."""
     id = message.get("id") if type(message) is dict else None
     return id if type(id) is int or type(id) is str else None
+
+
+def id_at_ends(head: bytes, tail: bytes | None) -> RequestId | None:
+    """The id of a message that cannot be parsed. Every SDK puts it at one end or the other."""
+    if found := _ID_FIRST.match(head) or _ID_LAST.search(tail or b""):
+        return int(found[1]) if found[1] else found[2].decode()
+    return None
 
 
 def kind(message: Any) -> Literal["request", "notification", "response"]:

@@ -4,6 +4,7 @@ Values stay plain, so unknown fields and 64-bit integers pass through. The stand
 because JavaScript servers send lone surrogates, which stricter parsers refuse.
 """
 
+import codecs
 import json
 import math
 from typing import Any
@@ -26,15 +27,15 @@ _encode = json.JSONEncoder(
 
 
 def loads(data: bytes | bytearray, max_depth: int) -> Any:
-    """Parse untrusted bytes, or raise a parse error that names the cause."""
+    """Parse untrusted bytes, or raise a parse error that names the cause. A BOM is skipped."""
     try:
-        value = _decode(data.decode(errors="replace"))
+        value = _decode(data.removeprefix(codecs.BOM_UTF8).decode(errors="replace"))
     except RecursionError:
         raise _too_deep(max_depth) from None
     except ValueError as error:
         raise RpcError(PARSE_ERROR, f"Not valid JSON: {error}") from None
     # Counting brackets is nearly free, and spares most messages the walk.
-    if data.count(b"{") + data.count(b"[") > max_depth and _deeper_than(value, max_depth):
+    if data.count(b"{") + data.count(b"[") > max_depth and deeper_than(value, max_depth):
         raise _too_deep(max_depth)
     return value
 
@@ -53,7 +54,7 @@ def _too_deep(limit: int) -> RpcError:
     return RpcError(PARSE_ERROR, f"JSON is nested deeper than the limit of {limit}")
 
 
-def _deeper_than(value: Any, limit: int) -> bool:
+def deeper_than(value: Any, limit: int) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limit):
         level = [

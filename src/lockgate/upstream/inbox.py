@@ -31,10 +31,6 @@ _CHANGES = frozenset(
     )
 )
 _WARNING_SECONDS = 60
-_JSONRPC = rb'"jsonrpc"\s*:\s*"2\.0"\s*'
-_ID = rb'"id"\s*:\s*(\d{1,18})\s*'
-_ID_FIRST = re.compile(rb"\s*\{\s*(?:%s,\s*)?%s," % (_JSONRPC, _ID))
-_ID_LAST = re.compile(rb"%s(?:,\s*%s)?\}\s*\Z" % (_ID, _JSONRPC))
 _RESPONSE = re.compile(rb'\s*\{[^{\[]*"(?:result|error)"\s*:')
 
 
@@ -56,12 +52,13 @@ class Inbox:
             else:
                 self._skip(data)
             return
+        stray = False
         for one in message if type(message) is list else (message,):  # 2025-03-26 had batches.
             try:
                 kind = messages.kind(one)
             except RpcError:
-                self._skip(data)
-                return
+                stray = True
+                continue
             if self._channel.trace:
                 self._channel.trace("<-", one)
             if kind == "response":
@@ -71,6 +68,8 @@ class Inbox:
             else:
                 question = Question(one["id"], one["method"], one.get("params") or {})
                 self._channel.questions.asked(question, origin)
+        if stray:
+            self._skip(data)
 
     def _response(self, message: Json, origin: Call | None) -> None:
         call = self._call(message.get("id"))
@@ -118,14 +117,14 @@ class Inbox:
     def _call(self, id: Any) -> Call | None:
         return self._channel.calls.get(id) if type(id) is int else None
 
-    def _answered_by(self, head: bytes, tail: bytes) -> Call | None:
+    def _answered_by(self, head: bytes, tail: bytes | None) -> Call | None:
         """The call that an unreadable message answers, judging by its two ends."""
-        found = _RESPONSE.match(head) and (_ID_FIRST.match(head) or _ID_LAST.search(tail))
-        return self._channel.calls.get(int(found[1])) if found else None
+        return self._call(messages.id_at_ends(head, tail)) if _RESPONSE.match(head) else None
 
     def _drop(self, message: Oversize, origin: Call | None) -> None:
-        call = origin or self._answered_by(message.head, message.tail or b"")
-        unknown = not _ID_FIRST.match(message.head) and b'"method"' not in message.head
+        head = message.head
+        call = origin or self._answered_by(head, message.tail)
+        unknown = messages.id_at_ends(head, None) is None and b'"method"' not in head
         if call is None and message.tail is None and unknown:
             # Its end, which may hold the id, may never come.
             waiting = [
