@@ -6,7 +6,7 @@ from lockgate.host.records import SEEN
 from lockgate.model.caller import Caller
 from lockgate.store import Tx
 from tests.host.helpers import call
-from tests.support.fakes import tool
+from tests.support.fakes import Fake, tool
 from tests.support.processes import eventually
 
 EAGER = {"recheck_min_seconds": 1e-9, "recheck_max_seconds": 1e-9}
