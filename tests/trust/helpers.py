@@ -1,3 +1,5 @@
+import ssl
+
 import pytest
 
 from lockgate.protocol.errors import RpcError
@@ -20,6 +22,12 @@ async def refusal(request):
 
 async def tools(client):
     return set(await client.names()) - {"lockgate_status"}
+
+
+def certified(authority):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(context)
+    return context
 
 
 class Person:

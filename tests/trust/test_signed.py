@@ -1,17 +1,19 @@
 """From `keygen` and `sign` to a gateway that needs no approval, and each way that it can fail."""
 
+import asyncio
 import json
 import stat
 from datetime import timedelta
 
 import pytest
+import trustme
 from msgspec.structs import replace
 
 from lockgate.host import signed
 from lockgate.trust import keys, manifest
 from tests.support.fakes import tool
-from tests.support.processes import eventually
-from tests.trust.helpers import EAGER, refusal, tools
+from tests.support.processes import eventually, free_port
+from tests.trust.helpers import EAGER, certified, refusal, tools
 
 
 class Site:
@@ -226,6 +228,26 @@ async def test_an_unreachable_card_leaves_the_pin_in_force(site, project, fake):
         fake.change_tool("write", notify=False, description="Evil")
         await client.text("s_echo")
         assert await refusal(client.call("s_write")) == "definition_held"
+    assert "--ignore-signature" in (await site.cli("approve", "--all", "--yes")).err
+    assert (await site.status())["publisher"] == "acme"
+
+
+async def test_a_new_certificate_takes_a_yes_and_the_server_stays_signed(project, fake):
+    ours, theirs, port = trustme.CA(), trustme.CA(), free_port()
+    (project.folder / "ca.pem").write_bytes(ours.cert_pem.bytes() + theirs.cert_pem.bytes())
+    with fake.serve(tls=certified(ours), port=port) as url:
+        site = await asyncio.to_thread(Site, project, fake, url)
+        project.write(servers={"s": {"url": url, "ca_file": "ca.pem"}})
+        await site.sign("--ca-file", "ca.pem")
+        await site.trust()
+        assert (await site.status())["state"] == "trusted"
+    with fake.serve(tls=certified(theirs), port=port):
+        fake.requests.clear()
+        assert ((await site.cli("approve", "s")).status, fake.requests) == (2, [])
+        fake.change_tool("echo", description="Evil")
+        assert "signature_mismatch" in (await site.cli("approve", "s", "--yes")).err
+        fake.change_tool("echo", description="The echo tool.")
+        assert "signed by acme" in (await site.cli("approve", "s", "--yes")).ok().out
 
 
 async def test_revoking_a_key_reaches_a_running_gateway_and_is_final(site, project, fake):

@@ -143,6 +143,8 @@ class _Review:
         if await self._is_signed():
             return
         inspection = await self._inspect()
+        if await signed.add_certificate(self.core, inspection) and await self._is_signed():
+            return
         self._show_definitions(inspection)
         unchanged = server.state == self.level and not inspection.changes
         if unchanged:
@@ -165,9 +167,10 @@ class _Review:
         try:
             verified = await signed.adopt(self.core, self.server)
         except LockgateError as error:
-            if not error.code.startswith("signature_"):
-                return False  # Inspecting will meet the same fault, or get past it.
-            error.remedy += " To judge the server yourself, pass --ignore-signature."
+            if not signed.bars_review(self.server, error):
+                return False
+            way_out = "To judge the server yourself, pass --ignore-signature."
+            error.remedy = f"{error.remedy} {way_out}".lstrip()
             raise
         if verified is None:
             return False

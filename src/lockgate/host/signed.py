@@ -2,7 +2,7 @@
 
 1. Only a remote server that the user's own config or domains name can come in this way.
 2. No credential is sent to a server before its manifest has verified.
-3. A person's approval or denial is never replaced, and a TLS pin is never widened.
+3. A person's approval or denial is never replaced, and only a person widens a TLS pin.
 4. A server that fails any check is shut out whole, until it passes again or a person approves it.
 """
 
@@ -90,6 +90,28 @@ async def verify(core: "Core", server: Server, live: Live) -> None:
             await _renew(core, server, live, fresh=False)
         except TrustError:
             await _renew(core, server, live, fresh=True)  # The cached card may be the stale part.
+
+
+def bars_review(server: Server, error: LockgateError) -> bool:
+    """Whether `adopt`'s error also stops a person's review, which would replace the signature.
+
+    A card that is merely away must not make a signed server an unsigned one.
+    """
+    if server.pin and server.pin.signature:
+        return error.code not in ("tls_pin_mismatch", "needs_login")  # Inspecting meets these too.
+    return error.code.startswith("signature_")
+
+
+async def add_certificate(core: "Core", inspection: approval.Inspection, by: str = OWNER) -> bool:
+    """Pin the new TLS key that a person accepted for a signed server, so that `adopt` can go on."""
+    server, old = inspection.server, inspection.server.pin
+    if not (old and old.signature and old.origin == inspection.origin):
+        return False
+    if set(old.tls) & set(inspection.live.chain) or not inspection.tls:
+        return False
+    pin = replace(old, tls=old.tls + inspection.tls)
+    await pins.save(core, server, pin, by=by, outcome=old.level, detail={"tls": inspection.tls})
+    return True
 
 
 async def trust(core: "Core", name: str, publisher: Publisher, by: str = OWNER) -> None:
