@@ -8,6 +8,7 @@ import jsonschema_rs
 import pytest
 
 from lockgate.config import edit
+from lockgate.config.files import read_text
 from lockgate.discovery import configs, editors, jsonc, official
 from lockgate.protocol.errors import ServerError
 from tests.support import needs
@@ -38,17 +39,18 @@ def test_every_config_survives_having_its_servers_cut_and_put_back():
     for path in samples("configs"):
         file, toml = configs.read(path, editors.UNKNOWN, path.parent), path.suffix == ".toml"
         (table,) = file.tables
-        before = configs.parse(file.text, "", toml=toml)
-        text, taken = (edit.toml_cut if toml else jsonc.cut)(file.text, table.keys, table.names)
-        assert not configs.at(configs.parse(text, "", toml=toml), table.keys), path
+        original = read_text(path)
+        before = configs.parse(original, "", toml=toml)
+        text, taken = (edit.toml_cut if toml else jsonc.cut)(original, table.keys, table.names)
+        assert not jsonc.at(configs.parse(text, "", toml=toml), table.keys), path
         for name, spelled in taken.items():
             keys = (*table.keys, name)
             if toml:
-                text = edit.toml_put(text, keys, configs.at(before, keys), spelled)
+                text = edit.toml_put(text, keys, jsonc.at(before, keys), spelled)
             else:
                 text = jsonc.put(text, table.keys, name, spelled, raw=True)
         assert configs.parse(text, "", toml=toml) == before, path
-        assert [text.count(m) for m in ("//", "#")] == [file.text.count(m) for m in ("//", "#")]
+        assert [text.count(m) for m in ("//", "#")] == [original.count(m) for m in ("//", "#")]
 
 
 def test_every_listing_gives_its_ways_or_the_cause(finder):

@@ -192,6 +192,12 @@ def test_switches_outside_the_entry(finder, home, tmp_path, save):
     assert [one.sources[0].project for one in found if one.name == "mine"] == [str(tmp_path)]
 
 
+def test_the_users_allowed_list_holds_for_a_projects_servers(finder, home, tmp_path, save):
+    save(home / ".gemini/settings.json", {"mcp": {"allowed": ["a"]}})
+    save(tmp_path / ".gemini/settings.json", {"mcpServers": {n: {"command": n} for n in "ab"}})
+    assert [one.enabled for one in finder.files(tmp_path).candidates] == [True, False]
+
+
 def test_lockgate_never_imports_itself(finder, tmp_path, save):
     servers = {
         "a": {"command": "/opt/my tools/lockgate", "args": ["-c", "x", "stdio"]},

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 
-from lockgate.discovery import configs, editors
+from lockgate.discovery import configs, editors, jsonc
 from tests.support.clients import StdioClient
 from tests.support.fakes import Fake, tool
 from tests.support.protected import Protected
@@ -47,7 +47,7 @@ def test_every_editor_there_and_back(project, fake, save, editor):
     before = save(path, "\ufeff" + text.replace("\n", "\r\n")).read_bytes()
 
     ran = project.cli("install", editor.id, "--yes").ok()
-    table = configs.at(document(path), editor.tables[0])
+    table = jsonc.at(document(path), editor.tables[0])
     assert list(table) == ["off", "lockgate"]
     own = table["lockgate"]
     words = own["command"] if editor.command_list else [own["command"], *own["args"]]
@@ -170,3 +170,102 @@ async def test_a_server_that_wants_a_sign_in_gets_one_on_the_way(project, home, 
         save(home / ".cursor/mcp.json", {"mcpServers": {"crm": {"url": server.url}}})
         assert "Moved crm" in (await project.acli("install", "cursor", "--yes")).ok().out
         assert "an@server" in (await project.acli("call", "crm_whoami")).ok().out
+
+
+@pytest.mark.parametrize(
+    ("editor", "more", "mode", "why"),
+    [
+        ("cursor", {}, 0o444, "it is read-only"),
+        ("gemini", {"mcp": {"allowed": ["a"]}}, 0o644, "would not start lockgate"),
+        ("claude-code", {"projects": {"/p": {"disabledMcpServers": ["a"]}}}, 0o644, "off in /p"),
+    ],
+)
+def test_what_the_editor_was_told_is_not_overruled(project, fake, save, editor, more, mode, why):
+    path = editors.user_files(editors.named(editor))[0]
+    before = save(path, {"mcpServers": {"a": fake.entry()}, **more}).read_bytes()
+    path.chmod(mode)
+    assert why in project.cli("install", editor, "--yes").err
+    assert (path.read_bytes(), fake.pids) == (before, [])
+
+
+def test_a_file_that_became_read_only_is_restored_once_it_is_not(project, fake, home, save):
+    path = save(home / ".cursor/mcp.json", before := {"mcpServers": {"a": fake.entry()}})
+    project.cli("install", "cursor", "--yes").ok()
+    path.chmod(0o444)
+    ran = project.cli("uninstall", "cursor")
+    assert ("read-only" in ran.err, ran.out) == (True, "")
+    path.chmod(0o644)
+    project.cli("uninstall", "cursor").ok()
+    assert document(path) == before
+
+
+def test_lockgates_entry_keeps_what_was_added_to_it(project, fake, save):
+    path = editors.user_files(editors.named("cline"))[0]
+    save(path, {"mcpServers": {"a": fake.entry(env={"A": "${env:T}"}, timeout=600)}})
+    project.variables["T"] = "1"
+    project.cli("install", "cline", "--yes").ok()
+    own = document(path)["mcpServers"]["lockgate"]
+    assert (own["timeout"], own["env"]["T"]) == (600, "${env:T}")
+
+    own |= {"autoApprove": ["a_env"], "env": own["env"] | {"MINE": "1"}}
+    save(path, {"mcpServers": {"lockgate": own, "b": fake.entry()}})
+    del project.variables["T"]
+    project.cli("install", "cline", "--yes").ok()
+    assert document(path)["mcpServers"] == {"lockgate": own}
+
+
+def test_an_entry_from_another_machine_is_mended_and_not_doubled(project, fake, home, save):
+    old = {"command": "/elsewhere/lockgate", "args": ["stdio", "--agent", "cursor"]}
+    before = {"lockgate": old, "a": fake.entry()}
+    path = save(home / ".cursor/mcp.json", {"mcpServers": before})
+    project.cli("install", "cursor", "--yes").ok()
+    ((name, own),) = document(path)["mcpServers"].items()
+    assert (name, Path(own["command"]).exists()) == ("lockgate", True)
+    save(path, document(path) | {"later": 1})
+    project.cli("uninstall", "cursor").ok()
+    assert document(path) == {"mcpServers": before, "later": 1}
+
+
+def test_lists_that_an_editor_reads_together_do_not_hide_each_other(project, fake, save):
+    first, *_, old = editors.user_files(editors.named("vscode"))
+    save(first, {"servers": {"a": fake.entry()}})
+    save(old, {"mcp": {"servers": {"b": fake.entry(env={"B": "1"})}}})
+    save(project.folder / ".vscode/mcp.json", {"servers": {"a": fake.entry()}})
+    ran = project.cli("install", "vscode", "--yes").ok()
+    assert "its a no longer hides your own" in ran.err
+    assert list(document(old)["mcp"]["servers"]) == ["lockgate-2"]
+    agents = settings(project)["agents"]
+    assert (agents["vscode"]["servers"], agents["vscode-2"]["servers"]) == (["a"], ["b"])
+
+
+def test_a_file_is_one_file_however_it_is_reached(tmp_path, home, save, monkeypatch):
+    save(home / ".cursor/mcp.json", {})
+    (tmp_path / "link").symlink_to(home)
+    monkeypatch.setenv("HOME", str(tmp_path / "link"))
+    assert editors.project_files(editors.named("cursor"), home / "work") == []
+
+    stable, insiders, *_ = editors.user_files(editors.named("vscode"))
+    insiders.parent.mkdir(parents=True)
+    insiders.symlink_to(save(stable, {}))
+    assert [file.path for file in configs.scan(editors.named("vscode"), home)[0]] == [stable]
+
+
+def test_a_moved_config_folder_is_the_only_one(tmp_path, home, save, monkeypatch):
+    save(home / ".codex/config.toml", "")
+    monkeypatch.setenv("CODEX_HOME", str(tmp_path))
+    assert configs.scan(editors.named("codex"), home) == ([], [])
+
+
+def test_an_entry_that_cannot_be_written_down_stays_alone(project, fake, home, save):
+    servers = {"": {"command": "x"}, "half": {"command": "\ud83d"}, "a": fake.entry()}
+    path = save(home / ".cursor/mcp.json", {"mcpServers": servers})
+    assert project.cli("install", "cursor", "--yes").status == 1
+    assert list(document(path)["mcpServers"]) == ["", "half", "lockgate"]
+
+
+def test_another_config_does_not_take_over_an_installed_editor(project, fake, home, save):
+    path = save(home / ".cursor/mcp.json", {"mcpServers": {"a": fake.entry()}})
+    project.cli("install", "cursor", "--yes").ok()
+    before = path.read_bytes()
+    assert "another config" in project.write("").cli("install", "cursor", "--yes").err
+    assert path.read_bytes() == before

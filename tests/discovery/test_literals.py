@@ -17,6 +17,8 @@ from lockgate.model.entry import Entry, OAuth
         "DATABASE=postgresql://me:S3cret@db/x",
         "https://a.example/mcp?team=1&apiKey=S3cret",
         "ghp_S3cret0123456789abcdef",
+        '--config|{"team": "blue", "apiKey": "S3cret"}',
+        "Host=db;User Id=me;Password=S3cret;Port=1",
     ],
 )
 def test_a_secret_argument_moves_and_comes_back(line):
@@ -40,6 +42,8 @@ def test_a_secret_argument_moves_and_comes_back(line):
         "--no-auth|--port|80",
         "-c|TOKEN=x; run something",
         "-c|TOKEN=x;run",
+        "-c|A=1;TOKEN=x run",
+        '-c|{"token": "x; run"}',
         "-c|run://a:x;run;@b",
         "-c|run?key=;run",
         "@acme/secret-server@1.0.0",
@@ -48,6 +52,11 @@ def test_a_secret_argument_moves_and_comes_back(line):
 def test_nothing_else_is_hidden_from_approval(line):
     entry = Entry(command="x", args=tuple(line.split("|")))
     assert literals.masked(entry) == entry
+
+
+def test_a_secret_in_a_variable_that_holds_json():
+    entry = Entry(command="x", env={"HEADERS": '{"Authorization": "Bearer S3cret", "V": "1"}'})
+    assert literals.masked(entry).env == {"HEADERS": '{"Authorization": "Bearer ***", "V": "1"}'}
 
 
 def test_the_other_places():

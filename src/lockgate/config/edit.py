@@ -1,15 +1,18 @@
 """Changing files that belong to the user.
 
 Invariants:
-- A file that did not parse is never written, and neither is one that changed since it was read.
+- A file is never written if it did not parse, is read-only, or has changed since it was read.
 - A reader sees the whole old file or the whole new one, and a backup holds the old one.
 - Comments, placeholders, line ends and permissions stay as they were.
 """
 
+import contextlib
 import difflib
 import os
 import re
 import shutil
+import stat
+import sys
 import tempfile
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
@@ -50,13 +53,14 @@ class Draft:
         try:
             if _text_or_nothing(self.path) != self.before:
                 raise _unwritten(self.path, "it changed meanwhile", "Run the command again.")
+            if is_read_only(self.path):
+                raise _unwritten(self.path, "it is read-only", "Make it writable.")
             data = self.text.encode()
             if self.path.exists() and not self._saved:
                 write_atomically(self.backup, self.path.read_bytes())
                 self.backed_up = True
-            write_atomically(
-                self.path.resolve(), data
-            )  # Through a link, as into a dotfiles folder.
+            # Through a link, as into a dotfiles folder.
+            write_atomically(self.path.resolve(), data)
         except (OSError, UnicodeError) as error:
             raise _unwritten(self.path, str(error)) from None
         self.before, self._saved = self.text, True
@@ -96,8 +100,17 @@ class ConfigDraft(Draft):
         self.settings, self.text = parse(text, str(self.path)), text
 
 
+def is_read_only(path: Path) -> bool:
+    """Renaming over a file would get past its permissions, so they are looked at first."""
+    real = path.resolve()
+    if not real.exists():
+        return False
+    allowed = os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)
+    return not (allowed and real.stat().st_mode & stat.S_IWUSR)  # The mode is for root too.
+
+
 def write_atomically(path: Path, data: bytes) -> None:
-    """A new file is for its owner alone; one that is replaced keeps its permissions."""
+    """A new file is for its owner alone; one that is replaced keeps its owner and permissions."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     scratch = Path(name)
@@ -108,6 +121,9 @@ def write_atomically(path: Path, data: bytes) -> None:
             os.fsync(handle)
         if path.exists():
             shutil.copymode(path, scratch)
+            if sys.platform != "win32":
+                with contextlib.suppress(PermissionError):
+                    os.chown(scratch, (old := path.stat()).st_uid, old.st_gid)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -11,6 +11,12 @@ SEALING_KEY_SECONDS = 30 * DAY  # A key seals for this long, and then opens for 
 SECRET_BYTES = 64 * 1024
 CHART_RECORDS = 50_000  # How many calls a filtered chart counts.
 
+# Files and listings are read without a config at hand, so these are fixed too.
+FILE_DEPTH = 64
+FILE_SERVERS = 2000  # In one editor's file.
+LISTING_WAYS = 64  # Remotes and packages.
+LINE_CHARACTERS = 32 * 1024  # A command line, and what variables may add to one entry.
+
 
 class Limits(Section, frozen=True, kw_only=True):
     # Connecting
@@ -67,6 +73,7 @@ class Limits(Section, frozen=True, kw_only=True):
     manifest_cache_max_seconds: Seconds = 3600
     manifest_fetches: Count = 100  # At once, for one site.
     catalog_entries: Count = 1000
+    site_servers: Count = 5000  # Each way to reach one counts, in each document that lists it.
     catalog_depth: Count = 4
     registry_pages: Count = 100  # For one search.
     metadata_cache_seconds: Seconds = DAY

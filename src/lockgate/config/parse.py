@@ -4,25 +4,44 @@ import difflib
 import json
 import re
 import tomllib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
+from lockgate.config.limits import FILE_DEPTH
 from lockgate.config.schema import Settings
 from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.wire import Json, deeper_than
 
 T = TypeVar("T")
 
+# tomllib's time and memory grow with the square of a dotted key's length.
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"{_KEY_PART}(?:{_KEY_PART}){{{FILE_DEPTH}}}")
+
 
 def parse(text: str, source: str) -> Settings:
+    return convert(document_of(text, source), Settings, source)
+
+
+def document_of(text: str, source: str, loads: Callable[[str], Any] = tomllib.loads) -> Json:
+    """The plain values of a file, ours or an editor's."""
+    too_deep = invalid(source, f"it is nested too deeply: the limit is {FILE_DEPTH}")
+    if loads is tomllib.loads and _LONG_KEY.search(text):
+        raise too_deep
     try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+        document = loads(text)
+    except ValueError as error:
         raise invalid(source, str(error)) from None
     except RecursionError:
-        raise invalid(source, "it is nested too deeply") from None
-    return convert(document, Settings, source)
+        raise too_deep from None
+    if deeper_than(document, FILE_DEPTH):
+        raise too_deep
+    if type(document) is not dict:
+        raise invalid(source, "it does not hold a JSON object")
+    return document
 
 
 def convert(document: Any, kind: type[T], source: str) -> T:

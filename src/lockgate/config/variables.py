@@ -20,7 +20,9 @@ from lockgate.model.entry import Entry
 from lockgate.model.server import Declared, Target
 from lockgate.protocol.errors import ConfigError
 
-_VARIABLE = re.compile(r"\$\$\{|\$\{(?:(env|secret|file):(?!-))?([^{}]+?)(?::-([^{}]*))?\}")
+_VARIABLE = re.compile(  # Looking ahead for the closing brace keeps it linear.
+    r"\$\$\{|\$\{(?=[^{}]*+\})(?:(env|secret|file):(?!-))?([^{}]+?)(?::-([^{}]*))?\}"
+)
 _SECRET_NAME = re.compile(
     r"secret|token|passw|passphrase|credential|authorization|cookie|api.?key"
     r"|(?:^|[_.-])(?:key|pat|pass|auth|dsn)(?:$|[_.-])",

@@ -3,11 +3,12 @@
 import itertools
 import re
 from collections import ChainMap
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 
-from msgspec import structs
+from msgspec import structs, to_builtins
 
-from lockgate.config.edit import ConfigDraft
+from lockgate.config.edit import ConfigDraft, toml_table
+from lockgate.config.parse import parse
 from lockgate.config.variables import escape, templates, variables
 from lockgate.discovery import literals
 from lockgate.discovery.found import identity
@@ -38,12 +39,13 @@ class Additions:
         *,
         reuse: bool = True,
     ) -> str:
-        """The server's name in the file: that of an equal entry, else the first wanted one that
-        is free, else the last with a number. Without `reuse`, only a wanted name will do."""
-        numbered = (f"{wanted[-1]}-{number}" for number in itertools.count(2))
-        name = next(one for one in itertools.chain(wanted, numbered) if one not in self._taken)
+        """The server's name in the file: that of an equal entry, else a free one. Without
+        `reuse`, only a wanted name will do."""
+        name = free_name(wanted, self._taken)
         secrets: dict[str, str] = {}
         entry = entry_for(candidate, answers, name, self._known, secrets)
+        # So that one that the file cannot hold fails alone.
+        parse(toml_table(("servers", name), to_builtins(entry)), str(self.draft.path))
         equal = self._names.setdefault(_essence(entry, self._known.new_child(secrets)), [])
         if known := next((one for one in equal if reuse or one in wanted), None):
             return known
@@ -82,9 +84,7 @@ def entry_for(
     `secrets`, under names that `stored` does not have. An answer may be a variable."""
 
     def keep(hint: str, value: str) -> str:
-        base = secret_prefix(name) + _slug(hint)
-        keys = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
-        key = next(key for key in keys if key not in stored and key not in secrets)
+        key = free_name([secret_prefix(name) + _slug(hint)], {*stored, *secrets})
         secrets[key] = value
         return f"${{secret:{key}}}"
 
@@ -94,6 +94,12 @@ def entry_for(
         for key, text in answers.items()
     }
     return structs.replace(literals.extract(candidate.entry(filled), keep), enabled=True)
+
+
+def free_name(wanted: Sequence[str], taken: Container[str]) -> str:
+    """The first wanted name that is free, else the last with a number."""
+    numbered = (f"{wanted[-1]}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain(wanted, numbered) if name not in taken)
 
 
 def secret_prefix(server: str) -> str:

@@ -1,5 +1,6 @@
 """Reading editors' config files. Nothing that a file names is opened, run or contacted."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -9,9 +10,12 @@ from typing import Any
 from msgspec import Struct, structs
 
 from lockgate.config.files import read_text
-from lockgate.config.parse import invalid
+from lockgate.config.limits import FILE_SERVERS
+from lockgate.config.parse import document_of, invalid
 from lockgate.discovery import dialect, editors, jsonc
 from lockgate.discovery.editors import Editor, Keys
+from lockgate.discovery.jsonc import at
+from lockgate.discovery.switches import Switches
 from lockgate.model.candidate import Candidate, Source
 from lockgate.model.entry import Entry
 from lockgate.protocol.errors import LockgateError
@@ -25,14 +29,17 @@ class Table(Struct, frozen=True):
 
     keys: Keys
     project: str | None
-    candidates: list[Candidate]
-    names: tuple[str, ...] = ()  # Those of Lockgate's own entries too.
+    switches: Switches
+    candidates: list[Candidate] = []
+    lockgate: dict[str, Json] = {}  # The entries that lead to Lockgate itself.
+
+    @property
+    def names(self) -> list[str]:
+        return [*(candidate.name for candidate in self.candidates), *self.lockgate]
 
 
 class EditorFile(Struct, frozen=True):
-    editor: Editor
     path: Path
-    text: str
     tables: list[Table]
 
     @property
@@ -55,11 +62,12 @@ def own(servers: Mapping[str, Entry], place: str, project: str | None) -> list[C
 
 def scan(editor: Editor, folder: Path) -> tuple[list[EditorFile], list[LockgateError]]:
     """The editor's files for a user in `folder`, and why the others could not be read."""
-    places: list[tuple[Path, Path | None]] = [
-        (path, None) for path in editors.user_files(editor) if path.is_file()
-    ]
+    own = [(path, None) for path in filter(os.path.isfile, editors.user_files(editor))]
+    places: dict[Path, tuple[Path, Path | None]] = {}
+    for place in (*own, *editors.project_files(editor, folder)):
+        places.setdefault(place[0].resolve(), place)  # Two may be links to one file.
     files, errors = [], []
-    for path, project in (*places, *editors.project_files(editor, folder)):
+    for path, project in places.values():
         try:
             files.append(read(path, editor, project))
         except LockgateError as error:
@@ -68,10 +76,9 @@ def scan(editor: Editor, folder: Path) -> tuple[list[EditorFile], list[LockgateE
 
 
 def read(path: Path, editor: Editor, project: Path | None) -> EditorFile:
-    text = read_text(path)
-    document = parse(text, str(path), toml=is_toml(path))
+    document = parse(read_text(path), str(path), toml=is_toml(path))
     source = Source("config", str(path), "", editor.id or None, str(project) if project else None)
-    return EditorFile(editor, path, text, tables(document, editor, source))
+    return EditorFile(path, tables(document, editor, source))
 
 
 def is_toml(path: Path) -> bool:
@@ -79,32 +86,26 @@ def is_toml(path: Path) -> bool:
 
 
 def parse(text: str, place: str, *, toml: bool = False) -> Json:
-    try:
-        document = tomllib.loads(text) if toml else jsonc.loads(text)
-    except ValueError as error:
-        raise invalid(place, str(error)) from None
-    except RecursionError:
-        raise invalid(place, "it is nested too deeply") from None
-    if type(document) is not dict:
-        raise invalid(place, "it does not hold a JSON object")
-    return document
+    return document_of(text, place, tomllib.loads if toml else jsonc.loads)
 
 
 def tables(document: Json, editor: Editor, source: Source) -> list[Table]:
+    lists = list(_tables(document, editor, source))
+    if sum(len(servers) for _, _, servers in lists) > FILE_SERVERS:
+        raise invalid(source.place, f"it holds more than the limit of {FILE_SERVERS} servers")
     inputs = dialect.declared_inputs(document.get("inputs") or at(document, ("mcp", "inputs")))
-    found = []
-    for keys, project, servers in _tables(document, editor, source):
-        off = _switched_off(document, editor, project) if servers else set()
-        allowed = at(document, ("mcp", "allowed"))  # Gemini CLI
-        candidates = []
+    switches, found = Switches(document, editor, source.project), []
+    for keys, project, servers in lists:
+        table = Table(keys, project, switches)
         for name, raw in servers.items():
-            if not _is_lockgate(name, raw):
-                spelled = structs.replace(source, name=name, project=project)
-                one = dialect.candidate(raw, editor, spelled, inputs)
-                if off & {name, name.lower()} or (type(allowed) is list and name not in allowed):
-                    one = structs.replace(one, enabled=False)
-                candidates.append(one)
-        found.append(Table(keys, project, candidates, tuple(servers)))
+            if _is_lockgate(name, raw):
+                table.lockgate[name] = raw
+                continue
+            spelled = structs.replace(source, name=name, project=project)
+            one = dialect.candidate(raw, editor, spelled, inputs)
+            off = switches.is_off(name, project)
+            table.candidates.append(structs.replace(one, enabled=False) if off else one)
+        found.append(table)
     return found
 
 
@@ -148,31 +149,3 @@ def _tables(
 
 def _is_opencode(raw: Any) -> bool:
     return is_entry(raw) or (type(raw) is dict and type(raw.get("enabled")) is bool)
-
-
-def _switched_off(document: Json, editor: Editor, project: str | None) -> set[str]:
-    """The names that are switched off elsewhere than in their own entry."""
-    lists = [at(document, ("mcp", "excluded"))]
-    if editor.switches and (path := editors.expand(editor.switches)):
-        switches = _settings(path)
-        lists.append([name for name in switches if at(switches, (name, "enabled")) is False])
-    if project:
-        others = [document]
-        if editor.id == "claude-code" and "projects" not in document:
-            folders = (Path.home() / ".claude", Path(project, ".claude"))
-            paths = [*editors.user_files(editor), folders[1] / "settings.local.json"]
-            others += map(_settings, (*paths, *(folder / "settings.json" for folder in folders)))
-        for other in others:
-            for part in (other, at(other, ("projects", project))):
-                lists += (at(part, (k,)) for k in ("disabledMcpServers", "disabledMcpjsonServers"))
-    return {str(name) for names in lists if type(names) is list for name in names}
-
-
-def _settings(path: Path) -> Json:
-    return parse(read_text(path), str(path)) if path.is_file() else {}
-
-
-def at(value: Any, keys: Keys) -> Any:
-    for key in keys:
-        value = value.get(key) if type(value) is dict else None
-    return value

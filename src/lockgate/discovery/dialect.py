@@ -14,6 +14,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from lockgate.config.limits import LINE_CHARACTERS
 from lockgate.config.variables import escape, looks_secret, templates
 from lockgate.discovery.editors import Editor
 from lockgate.model.candidate import Candidate, Input, Source, input_name, inputs_in, placeholder
@@ -77,15 +78,21 @@ class _Fields(Struct):
 
 def candidate(raw: Any, editor: Editor, source: Source, inputs: Mapping[str, Input]) -> Candidate:
     """Never raises: an entry that cannot be used says why."""
-    off = type(raw) is dict and (raw.get("disabled") is True or raw.get("enabled") is False)
-    found = Candidate(name=source.name, sources=(source,), enabled=not off)
+    found = Candidate(name=source.name, sources=(source,), enabled=not is_disabled(raw))
     try:
         entry = _entry(_fields(raw), editor, source)
     except ValueError as error:
         return msgspec.structs.replace(found, problem=str(error).replace(" - at `$.", " at `"))
-    names = dict.fromkeys(name for _, text in templates(entry) for name in inputs_in(text))
-    wanted = tuple(inputs.get(name) or Input(name, secret=looks_secret(name)) for name in names)
-    return msgspec.structs.replace(found, form=entry, inputs=wanted)
+    uses = [name for _, text in templates(entry) for name in inputs_in(text)]
+    wanted = {name: inputs.get(name) or Input(name, secret=looks_secret(name)) for name in uses}
+    if sum(len(wanted[name].default or "") for name in uses) > LINE_CHARACTERS:
+        problem = f"its inputs add more than the limit of {LINE_CHARACTERS} characters"
+        return msgspec.structs.replace(found, problem=problem)
+    return msgspec.structs.replace(found, form=entry, inputs=tuple(wanted.values()))
+
+
+def is_disabled(raw: Any) -> bool:
+    return type(raw) is dict and (raw.get("disabled") is True or raw.get("enabled") is False)
 
 
 def declared_inputs(raw: Any) -> dict[str, Input]:
@@ -107,6 +114,8 @@ def declared_inputs(raw: Any) -> dict[str, Input]:
 
 def split_command(line: str) -> list[str]:
     """A command line's words. A backslash stays, since here it is nearly always in a path."""
+    if len(line) > LINE_CHARACTERS:
+        raise ValueError(f"it is longer than the limit of {LINE_CHARACTERS} characters")
     words = shlex.shlex(line, posix=True)
     words.whitespace_split, words.commenters, words.escape = True, "", ""
     return list(words)

@@ -103,6 +103,7 @@ def candidates(document: Json, source: Source) -> list[Candidate]:
     schema = _schema(document)
     if schema == "server-card":
         card = check_card(document, source.place)
+        packages.check_ways(len(card.remotes), source.place)
         about = packages.about(card, source)
         found = [
             packages.with_remote(structs.replace(about, claims=claims_of(document, raw)), one)
@@ -157,6 +158,7 @@ def _informal(loose: _Loose, raw: Json, source: Source, prefix: str) -> list[Can
     if not isinstance(transport, _Transport):
         transport = _Transport(type=transport or "")
     if loose.remotes:
+        packages.check_ways(len(loose.remotes), source.place)
         return [packages.with_remote(found, remote) for remote in loose.remotes]
     if transport.command:
         return [_command(found, transport, loose.authentication)]

@@ -27,12 +27,14 @@ class Editor(Struct, frozen=True, kw_only=True):
     id: str
     title: str
     user_files: tuple[str, ...]  # A new one is made at the first whose folder exists.
+    moves: bool = False  # It reads only the first of them that applies.
     project_files: tuple[str, ...] = ()
     # Where servers are kept in those files. New ones go under the first, unless another is in use.
     tables: tuple[Keys, ...] = (("mcpServers",),)
     syntax: tuple[Syntax, ...] = ()
     untyped_url: Literal["auto", "http", "sse"] = "auto"
     timeout_unit: float = 1  # In seconds.
+    timeout_key: str | None = None  # Where an entry says how long the editor waits for a call.
     local: Json = {}  # What a local server's entry must hold beside its command.
     command_list: bool = False  # The program and its arguments are one list.
     env_key: str = "env"
@@ -61,6 +63,8 @@ EDITORS = {
             id="claude-code",
             title="Claude Code",
             user_files=("{CLAUDE_CONFIG_DIR}/.claude.json", "~/.claude.json"),
+            moves=True,
+            timeout_key="timeout",
             project_files=(".mcp.json",),
             syntax=("shell",),
             timeout_unit=0.001,
@@ -90,6 +94,8 @@ EDITORS = {
             id="copilot",
             title="Copilot",
             user_files=("{COPILOT_HOME}/mcp-config.json", "~/.copilot/mcp-config.json"),
+            moves=True,
+            timeout_key="timeout",
             project_files=(".mcp.json",),
             syntax=("shell",),
             timeout_unit=0.001,
@@ -114,13 +120,16 @@ EDITORS = {
             project_files=(".gemini/settings.json",),
             syntax=("shell", "bare"),
             timeout_unit=0.001,
-            forward="${NAME:-}",
+            forward="${NAME}",  # Older versions know no default.
+            timeout_key="timeout",
             switches="~/.gemini/mcp-server-enablement.json",
         ),
         Editor(
             id="codex",
             title="Codex",
             user_files=("{CODEX_HOME}/config.toml", "~/.codex/config.toml"),
+            moves=True,
+            timeout_key="tool_timeout_sec",
             project_files=(".codex/config.toml",),
             tables=(("mcp_servers",),),
             forward="env_vars",
@@ -132,6 +141,7 @@ EDITORS = {
             user_files=("{APPDATA}/Zed/settings.json", "{xdg}/zed/settings.json"),
             project_files=(".zed/settings.json",),
             tables=(("context_servers",),),
+            timeout_key="timeout",
             forward=None,
             untyped_url="http",
         ),
@@ -143,17 +153,24 @@ EDITORS = {
                 "~/.cline/data/settings/cline_mcp_settings.json",
             ),
             untyped_url="sse",
+            timeout_key="timeout",
         ),
         Editor(
             id="roo",
             title="Roo Code",
             user_files=(f"{_CODE_STORAGE}/rooveterinaryinc.roo-cline/settings/mcp_settings.json",),
             project_files=(".roo/mcp.json",),
+            timeout_key="timeout",
         ),
         Editor(
             id="opencode",
             title="OpenCode",
-            user_files=("~/.config/opencode/opencode.json", "~/.config/opencode/opencode.jsonc"),
+            user_files=(
+                "{XDG_CONFIG_HOME}/opencode/opencode.json",
+                "{XDG_CONFIG_HOME}/opencode/opencode.jsonc",
+                "~/.config/opencode/opencode.json",
+                "~/.config/opencode/opencode.jsonc",
+            ),
             project_files=("opencode.json", "opencode.jsonc"),
             tables=(("mcp",), ("mcp", "servers")),
             syntax=("braces",),
@@ -199,15 +216,16 @@ def owner(path: Path) -> tuple[Editor, Path | None]:
 
 
 def user_files(editor: Editor) -> list[Path]:
-    return list(dict.fromkeys(filter(None, map(expand, editor.user_files))))
+    paths = list(dict.fromkeys(filter(None, map(expand, editor.user_files))))
+    return paths[:1] if editor.moves else paths
 
 
 def project_files(editor: Editor, folder: Path) -> list[tuple[Path, Path]]:
     """The editor's files in the nearest folder at or above `folder` that has one, each with it."""
-    own = user_files(editor)
+    own = {os.path.realpath(path) for path in map(expand, editor.user_files) if path}
     for project in (folder, *folder.parents):
-        paths = (project / name for name in editor.project_files)
-        if found := [(path, project) for path in paths if path not in own and path.is_file()]:
+        paths = filter(os.path.isfile, (project / name for name in editor.project_files))
+        if found := [(path, project) for path in paths if os.path.realpath(path) not in own]:
             return found
     return []
 

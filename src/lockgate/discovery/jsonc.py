@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'  # An open one matches too, so nothing is scanned twice.
-_COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*(?s:.*?)\*/)|/\*(?s:.*)")
-_TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[}}\]])")
+# The first branch of each takes all that stays, up to the next thing to blank.
+_COMMENT = re.compile(rf'(?:{_STRING}|[^"/]++)++|(//[^\r\n]*|/\*(?s:.*?)\*/)|/\*(?s:.*)')
+_TRAILING_COMMA = re.compile(rf'(?:{_STRING}|[^",]++|,(?!\s*+[}}\]]))++|(,)')
 _GAP = re.compile(r"[\s,:]*")
 _decode = json.JSONDecoder().raw_decode
 
@@ -30,13 +31,19 @@ def loads(text: str) -> Any:
         return json.loads(plain) if plain.strip() else {}
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+
+
+def at(value: Any, path: Sequence[str]) -> Any:
+    """What a loaded document holds at `path`, or None."""
+    for key in path:
+        value = value.get(key) if type(value) is dict else None
+    return value
 
 
 def cut(text: str, path: Sequence[str], keys: Sequence[str]) -> tuple[str, dict[str, str]]:
     """Remove members of the object at `path`. Returns the rest, and each value's own text."""
-    uncommented, plain = _blank(_COMMENT, text), _plain(text)
+    uncommented = _blank(_COMMENT, text)
+    plain = _blank(_TRAILING_COMMA, uncommented)
     opening, rest = _descend(plain, path)
     members = list(_members(plain, opening)) if not rest else []
     taken, spans = {}, []

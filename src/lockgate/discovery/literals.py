@@ -23,53 +23,72 @@ _WORD = r"[\w.~+/=:@%-]+"
 _ASSIGNMENT = re.compile(
     rf"(--[\w.-]++=)(\S+)|([\w.-]++(?:=|:(?!//) ?))((?:Bearer |Basic )?{_WORD})"
 )
-_IN_URL = re.compile(r"(://[^/:@\s]*+:)([^/@\s]++)(?=@)|([?&]([\w.-]++)=)([^&#\s]+)")
+_PASSWORD = re.compile(r"(://[^/:@\s]*+:)([^/@\s]++)(?=@)")
+# Each _IN_ pattern gives what comes before a value, the value's name, and the value.
+_IN_QUERY = re.compile(r"([?&]([\w.-]++)=)([^&#\s]+)")
+_IN_JSON = re.compile(rf'("([\w.-]++)"\s*+:\s*+")((?:Bearer |Basic )?{_WORD})(?=")')
+# Host=db;User Id=me;Password=...
+_CONNECTION_STRING = re.compile(r"[\w ]++=[^;`$|&<>]*+(?:;[\w ]++=[^;`$|&<>]*+)++;?")
+_IN_CONNECTION_STRING = re.compile(r"((?:^|;) ?(\w++)=)([^;\s]++)(?=;|$)")
 _SCHEME = re.compile(r"(?:Bearer|Basic|Token) ", re.IGNORECASE)
 _NOT_THE_SECRET = re.compile(r"(?:tokens|[_.-](?:file|path|dir|url|type|mode|method))$", re.I)
 
 
 def extract(entry: Entry, keep: Keep) -> Entry:
     """The entry with each literal secret replaced by what `keep` gives for it."""
+    it = _Extractor(keep)
+    return structs.replace(
+        entry,
+        args=tuple(map(it.argument, ("", *entry.args), entry.args)),
+        env={name: it.named(name, value) for name, value in entry.env.items()},
+        url=entry.url and it.within("url", entry.url),
+        headers={name: it.named(name, value) for name, value in entry.headers.items()},
+        oauth=_oauth(entry, lambda secret: it.whole("client_secret", secret)),
+    )
 
-    def moved(hint: str, template: str) -> str:
+
+class _Extractor:
+    def __init__(self, keep: Keep) -> None:
+        self._keep = keep
+
+    def whole(self, hint: str, template: str) -> str:
         scheme = found[0] if (found := _SCHEME.match(template)) else ""
         value = template.removeprefix(scheme)
         if not value or variables(value):
             return template
-        return scheme + keep(hint, Expander()(value))
+        return scheme + self._keep(hint, Expander()(value))
 
-    def within(hint: str, template: str) -> str:
-        def part(match: re.Match[str]) -> str:
-            if match[1]:
-                return match[1] + moved(f"{hint}-password", match[2])
-            return match[3] + moved(match[4], match[5]) if _is_secret(match[4]) else match[0]
+    def named(self, name: str, template: str) -> str:
+        return self.whole(name, template) if _is_secret(name) else self.within(name, template)
 
-        if _WELL_KNOWN.fullmatch(template):
-            return moved(hint, template)
-        return _IN_URL.sub(part, template) if re.fullmatch(r"\S+", template) else template
-
-    def named(name: str, template: str) -> str:
-        return moved(name, template) if _is_secret(name) else within(name, template)
-
-    def argument(before: str, template: str) -> str:
+    def argument(self, before: str, template: str) -> str:
         flag = before.startswith("--") and "=" not in before and not template.startswith("-")
         if flag and _is_secret(before) and re.fullmatch(r"(Bearer )?\S+", template):
-            return moved(before.lstrip("-"), template)
+            return self.whole(before.lstrip("-"), template)
+        if _CONNECTION_STRING.fullmatch(template):
+            return self.within("argument", template)
         if re.search("[;|`()<>]", template):  # It may be a script.
             return template
         if pair := _ASSIGNMENT.fullmatch(template):
             name, value = pair[1] or pair[3], pair[2] or pair[4]
-            return name + named(name.strip("-=: "), value)
-        return within("argument", template)
+            return name + self.named(name.strip("-=: "), value)
+        return self.within("argument", template)
 
-    return structs.replace(
-        entry,
-        args=tuple(map(argument, ("", *entry.args), entry.args)),
-        env={name: named(name, value) for name, value in entry.env.items()},
-        url=entry.url and within("url", entry.url),
-        headers={name: named(name, value) for name, value in entry.headers.items()},
-        oauth=_oauth(entry, lambda secret: moved("client_secret", secret)),
-    )
+    def within(self, hint: str, template: str) -> str:
+        if _WELL_KNOWN.fullmatch(template):
+            return self.whole(hint, template)
+        if template.startswith("{"):
+            return _IN_JSON.sub(self._member, template)
+        if _CONNECTION_STRING.fullmatch(template):
+            return _IN_CONNECTION_STRING.sub(self._member, template)
+        if not re.fullmatch(r"\S+", template):
+            return template
+        template = _PASSWORD.sub(lambda m: m[1] + self.whole(f"{hint}-password", m[2]), template)
+        return _IN_QUERY.sub(self._member, template)
+
+    def _member(self, match: re.Match[str]) -> str:
+        before, name, value = match.groups()
+        return before + self.whole(name, value) if _is_secret(name) else match[0]
 
 
 def restore(entry: Entry, secrets: Mapping[str, str]) -> Entry:

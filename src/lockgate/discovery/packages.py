@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import UNSET, Struct, structs
 
+from lockgate.config.limits import LINE_CHARACTERS, LISTING_WAYS
 from lockgate.config.variables import escape, looks_secret
 from lockgate.discovery.claims import claims_of
 from lockgate.discovery.official import (
@@ -25,6 +26,7 @@ from lockgate.discovery.official import (
     Template,
     Value,
     check,
+    malformed,
 )
 from lockgate.model.candidate import Candidate, Input, Source, input_name, inputs_in, placeholder
 from lockgate.model.entry import Entry
@@ -74,6 +76,7 @@ _RUNNERS = {
 }
 _DOCKER = ("docker", "run", "-i", "--rm")
 _IMAGE = re.compile(r"(\w[\w.-]*(?::\d+)?/)?\w[\w./-]*(?P<tag>:\w[\w.-]*)?(?P<digest>@\w+:\w+)?")
+_VARIABLE = re.compile(r"\{([^{}]+)\}")
 _HEADER = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
@@ -81,12 +84,18 @@ def from_server_json(document: Json, source: Source, *, public: bool = False) ->
     """One candidate for each remote and then each package. `public`: its registry admits only
     packages from the default indexes, so the user's own mirror settings can stand."""
     server = check(document, ServerJson, source.place)
+    check_ways(len(server.remotes) + len(server.packages), source.place)
     found = [with_remote(about(server, source), remote) for remote in server.remotes]
     found += (_from_package(server, package, source, public) for package in server.packages)
     found = found or [about(server, source, problem="it lists no remote and no package")]
     # A package has a version of its own, so the listing's says nothing about its handshake.
     claims = claims_of(document)
     return [structs.replace(one, claims=claims) if one.via == "remote" else one for one in found]
+
+
+def check_ways(count: int, place: str) -> None:
+    if count > LISTING_WAYS:
+        raise malformed(place, f"`remotes` and `packages` exceed the limit of {LISTING_WAYS}")
 
 
 def about(server: About, source: Source, via: str = "", problem: str | None = None) -> Candidate:
@@ -106,9 +115,9 @@ def with_remote(found: Candidate, remote: Remote) -> Candidate:
         if bad := [one.name for one in remote.headers if not _HEADER.fullmatch(one.name)]:
             raise ValueError(f"{bad[0]!r} is not a header's name")
         # An optional variable can be left out of a path or a query, but not out of the host.
-        authority = remote.url.split("://", 1)[-1].partition("/")[0]
+        in_host = set(_VARIABLE.findall(remote.url.split("://", 1)[-1].partition("/")[0]))
         variables = {
-            name: structs.replace(value, is_required=True) if f"{{{name}}}" in authority else value
+            name: structs.replace(value, is_required=True) if name in in_host else value
             for name, value in remote.variables.items()
         }
         entry = Entry(
@@ -197,6 +206,7 @@ class _Form:
     def __init__(self) -> None:
         self._inputs: dict[str, Input] = {}
         self._names: dict[tuple[str, Input], str] = {}
+        self._added = 0
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -218,10 +228,12 @@ class _Form:
     ) -> str:
         """Fill each `{name}` that `variables` knows. Any other stays as it is."""
         template, literal = "", []
-        for index, piece in enumerate(re.split(r"\{([^{}]+)\}", text)):
+        for index, piece in enumerate(_VARIABLE.split(text)):
             if index % 2 == 0 or piece not in variables:
                 literal.append(f"{{{piece}}}" if index % 2 else piece)
-            elif (fixed := variables[piece].value) is not UNSET:
+                continue
+            self._count(variables[piece])
+            if (fixed := variables[piece].value) is not UNSET:
                 literal.append(fixed)
             else:
                 # Escaped only once joined, as two harmless halves could spell a variable. A
@@ -230,6 +242,14 @@ class _Form:
                 template += self._ask(piece, variables[piece], outer)
                 literal = []
         return template + escape("".join(literal))
+
+    def _count(self, used: Value) -> None:
+        """A long value that is used many times could fill any memory."""
+        self._added += len(used.value or used.default or "") + len(used.choices) + 1
+        if self._added > LINE_CHARACTERS:
+            raise ValueError(
+                f"its variables add more than the limit of {LINE_CHARACTERS} characters"
+            )
 
     def _value(self, name: str, given: Template) -> str:
         if given.value is UNSET:

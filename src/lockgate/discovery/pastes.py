@@ -3,10 +3,9 @@
 import base64
 import re
 from pathlib import PureWindowsPath
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from lockgate.discovery import configs, dialect, documents, jsonc
+from lockgate.discovery import configs, dialect, documents
 from lockgate.discovery.editors import UNKNOWN
 from lockgate.model.candidate import Candidate, Source
 from lockgate.protocol.errors import ConfigError
@@ -42,11 +41,12 @@ def link(text: str) -> list[Candidate]:
         payload = unquote(raw) if text.startswith("vscode") else query.get("config", "")
         if not payload.lstrip().startswith("{"):
             payload = base64.urlsafe_b64decode(payload.replace(" ", "+") + "==").decode()
-        document, inputs = jsonc.loads(payload), jsonc.loads(query.get("inputs", ""))
-    except ValueError as error:
-        raise _unusable(f"The link's payload is not JSON, plain or in Base64 ({error})") from None
-    if type(document) is dict and inputs:
-        document["inputs"] = inputs
+        document = configs.parse(payload, "config")
+        if inputs := query.get("inputs"):
+            document |= configs.parse(f'{{"inputs": {inputs}}}', "inputs")
+    except (ValueError, ConfigError) as error:
+        why = error.message if isinstance(error, ConfigError) else error
+        raise _unusable(f"The link's payload is not JSON, plain or in Base64 ({why})") from None
     return _servers(document, "the link", query.get("name"))
 
 
@@ -89,9 +89,7 @@ def short_name(name: str) -> str:
     return _tidy(own) or _tidy(namespace.rpartition(".")[2]) or "server"
 
 
-def _servers(document: Any, place: str, name: str | None = None) -> list[Candidate]:
-    if type(document) is not dict:
-        raise _unusable(f"{place.capitalize()} does not hold a JSON object")
+def _servers(document: Json, place: str, name: str | None = None) -> list[Candidate]:
     source = Source("paste", place)
     if configs.is_entry(document) and "serverInfo" not in document:
         name = name or str(document.get("name") or _guess_name(document))

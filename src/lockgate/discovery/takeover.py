@@ -5,14 +5,14 @@ project's servers are still offered only in that project. A receipt holds what w
 """
 
 import hashlib
-import itertools
+import math
 import os
 import re
 import shutil
 import sys
 import sysconfig
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -21,8 +21,10 @@ from lockgate.config import edit
 from lockgate.config.files import Config, data_folder
 from lockgate.config.variables import escape, templates, variables
 from lockgate.discovery import configs, editors, jsonc
+from lockgate.discovery.adding import free_name
 from lockgate.discovery.configs import Table
 from lockgate.discovery.editors import Editor, Keys
+from lockgate.discovery.switches import Switches
 from lockgate.model.candidate import Candidate
 from lockgate.model.entry import Entry
 from lockgate.net import urls
@@ -67,21 +69,27 @@ def home_table(editor: Editor, files: Sequence[configs.EditorFile]) -> tuple[Pat
                 return file.path, table
     path = next((p for p in paths if p.is_file() and p.name != "settings.json"), None)
     path = path or next((p for p in paths if p.parent.is_dir()), paths[0])
-    return path, Table(editor.tables[0], None, [])
+    document = configs.parse(edit.Draft(path).text, str(path), toml=configs.is_toml(path))
+    return path, Table(editor.tables[0], None, Switches(document, editor, None))
 
 
-def agent_name(editor: Editor, path: Path, table: Table) -> str:
-    if not table.project:
-        return editor.id
-    folder = re.sub(r"[^A-Za-z0-9]+", "-", Path(table.project).name).strip("-")[:30]
-    return f"{editor.id}-{folder or 'project'}-{_digest(repr((str(path), table.keys)))[:6]}"
+def new_names(
+    editor: Editor, path: Path, table: Table, entries: Collection[str], agents: Collection[str]
+) -> tuple[str, str]:
+    """For Lockgate's entry in a list, and for its agent. Other lists have `entries` and `agents`.
 
-
-def entry_name(table: Table) -> str:
-    """Not the same in two scopes, since editors let a project's entry hide the user's."""
+    No two entries that an editor reads together share a name, since one would hide the other."""
+    agent = editor.id
+    if table.project:
+        folder = re.sub(r"[^A-Za-z0-9]+", "-", Path(table.project).name).strip("-")[:30]
+        agent += f"-{folder or 'project'}-{_digest(repr((str(path), table.keys)))[:6]}"
+    agent = free_name([agent], agents)
+    for name, raw in table.lockgate.items():  # As in a file that came from another machine.
+        words = raw.get("command" if editor.command_list else "args")
+        if type(words) is list and words[-2:] == ["--agent", agent]:
+            return name, agent
     scope = "-local" if table.keys[0] == "projects" else "-project" if table.project else ""
-    names = (f"lockgate{scope}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-    return next(name for name in names if name not in table.names)
+    return free_name([f"lockgate{scope}"], {*entries, *table.names}), agent
 
 
 def as_in_editor(candidate: Candidate) -> Candidate:
@@ -107,24 +115,39 @@ def as_in_editor(candidate: Candidate) -> Candidate:
     return structs.replace(candidate, form=structs.replace(form, **paths))
 
 
-def own_entry(editor: Editor, agent: str, config: Config, entries: Iterable[Entry]) -> Json:
-    """How the editor starts Lockgate. Editors have their own PATH, so the path is absolute."""
+def own_entry(
+    editor: Editor, agent: str, config: Config, entries: Sequence[Entry], old: Json
+) -> Json:
+    """How the editor starts Lockgate. Editors have their own PATH, so the path is absolute.
+    Whatever else the user or the editor has put in the `old` entry stays."""
     script = shutil.which("lockgate", path=sysconfig.get_path("scripts"))
     words = [script] if script else [sys.executable, "-P", "-m", "lockgate"]
     words += ["-c", str(config.main_file)] if config.explicit else []
     words += ["stdio", "--agent", agent]
-    entry = editor.local | (
-        {"command": words} if editor.command_list else {"command": words[0], "args": words[1:]}
-    )
-    texts = [config.settings.store or "", *(t for one in entries for _, t in templates(one))]
-    read = {name for text in texts for name in variables(text)} - {"PWD"}
-    names = sorted(name for name in (*read, *_STORE_KEY) if name in os.environ)
-    env = {name: os.path.abspath(os.environ[name]) for name in _PLACES if os.environ.get(name)}  # noqa: PTH100
+    entry = editor.local | old
+    entry |= {"command": words} if editor.command_list else {"command": words[0], "args": words[1:]}
+
+    longest = max((one.timeout or 0 for one in entries), default=0)
+    if longest and editor.timeout_key:
+        wait = math.ceil(max(longest, config.limits.call_seconds) / editor.timeout_unit)
+        had = old.get(editor.timeout_key)
+        entry[editor.timeout_key] = max(wait, had) if isinstance(had, int | float) else wait
+
+    names = sorted({*variables_read(config, entries), *_STORE_KEY} & os.environ.keys())
+    env = dict(had) if type(had := old.get(editor.env_key)) is dict else {}
+    env |= {name: os.path.abspath(os.environ[name]) for name in _PLACES if os.environ.get(name)}  # noqa: PTH100
     if editor.forward and "NAME" in editor.forward:
         env = {name: editor.forward.replace("NAME", name) for name in names} | env
     elif editor.forward and names:
-        entry[editor.forward] = names
+        listed = had if type(had := old.get(editor.forward)) is list else []
+        entry[editor.forward] = listed + [name for name in names if name not in listed]
     return entry | ({editor.env_key: env} if env else {})
+
+
+def variables_read(config: Config, entries: Iterable[Entry]) -> set[str]:
+    """The environment variables that Lockgate needs from the editor to serve these entries."""
+    texts = [config.settings.store or "", *(t for one in entries for _, t in templates(one))]
+    return {name for text in texts for name in variables(text) if ":" not in name} - {"PWD"}
 
 
 class Takeover:
@@ -143,14 +166,17 @@ class Takeover:
             receipt.original = None
         self.receipt = receipt
 
-    def taken(self, keys: Keys) -> Taken | None:
-        return next((one for one in self.receipt.tables if one.keys == keys), None)
+    def entry(self, taken: Taken) -> Json:
+        """Lockgate's entry as the file has it, if it does."""
+        entry = jsonc.at(self._document, (*taken.keys, taken.entry))
+        return entry if type(entry) is dict else {}
 
     def move(self, taken: Taken, names: Sequence[str], entry: Json) -> None:
-        if taken not in self.receipt.tables:
+        if is_new := taken not in self.receipt.tables:
             self.receipt.tables.append(taken)
+            names = [*names, taken.entry]  # One that was there before comes back too.
         taken.servers |= self._cut(taken.keys, names)
-        if configs.at(self._document, (*taken.keys, taken.entry)) != entry:
+        if is_new or self.entry(taken) != entry:
             self._cut(taken.keys, [taken.entry])
             text = self.draft.text
             if self._toml:
@@ -169,10 +195,10 @@ class Takeover:
             self._cut(taken.keys, [taken.entry])
             for name, spelled in taken.servers.items():
                 keys, text = (*taken.keys, name), self.draft.text
-                if configs.at(self._document, keys) is not None:
+                if name != taken.entry and jsonc.at(self._document, keys) is not None:
                     kept.append(name)
                 elif self._toml:
-                    value = configs.at(tomllib.loads(spelled), keys)
+                    value = jsonc.at(tomllib.loads(spelled), keys)
                     self.draft.text = edit.toml_put(text, keys, value, spelled)
                 else:
                     self.draft.text = jsonc.put(text, taken.keys, name, spelled, raw=True)

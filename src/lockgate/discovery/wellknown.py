@@ -54,15 +54,20 @@ class Visit:
         return await self._all([self._site.url])
 
     async def _read(self, document: Json, place: str, depth: int) -> Found:
+        limits = self._manifests.limits
         try:
             if not documents.is_catalog(document):
                 found = documents.candidates(document, Source("well_known", place))
+                if len(self.so_far.candidates) + len(found) > limits.site_servers:
+                    raise malformed(
+                        place, f"the site lists more than {limits.site_servers} servers"
+                    )
                 self.so_far.candidates += found
                 return Found(found)
-            if depth >= (limit := self._manifests.limits.catalog_depth):
+            if depth >= (limit := limits.catalog_depth):
                 raise malformed(place, f"catalogs are nested deeper than the limit of {limit}")
             links = documents.links(document, place)
-            if len(self._asked) + len(links) > (limit := self._manifests.limits.catalog_entries):
+            if len(self._asked) + len(links) > (limit := limits.catalog_entries):
                 raise malformed(place, f"its catalogs hold more than the limit of {limit} entries")
         except LockgateError as error:
             return Found(errors=[error])

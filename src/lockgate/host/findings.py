@@ -5,13 +5,13 @@
 - Only a whole answer removes a server, and an early one only adds.
 """
 
-import itertools
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
 from lockgate.config.files import Config
 from lockgate.discovery import pastes
+from lockgate.discovery.adding import free_name
 from lockgate.discovery.found import identity
 from lockgate.host.records import ENTRIES, FOUND
 from lockgate.model.entry import Entry
@@ -65,7 +65,7 @@ def record(tx: Tx, config: Config, places: Collection[str], reports: Iterable[Re
             if key in old and not report.early:
                 name = old[key].name
             elif key == own_key and key not in old:
-                taken.add(name := _free(it.name, taken))
+                taken.add(name := free_name([pastes.short_name(it.name)], taken))
             else:
                 continue
             new[key] = Declared(name, it.entry, key, report.scope, folder, it.inside)
@@ -87,9 +87,3 @@ def record(tx: Tx, config: Config, places: Collection[str], reports: Iterable[Re
 async def failing(store: Store, config: Config) -> list[Failure]:
     """What went wrong at each domain and registry whose last look, by any process, failed."""
     return list((await store.items(FAILURES, f"{config.main_file}\n")).values())
-
-
-def _free(listed: str, taken: Collection[str]) -> str:
-    short = pastes.short_name(listed)
-    names = itertools.chain([short], (f"{short}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if name not in taken)
