@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from lockgate.protocol.identity import __version__
 
 if TYPE_CHECKING:
-    from lockgate.library.callbacks import Consent, ConsentRequired, Progress, Question
+    from lockgate.library.callbacks import Consent, Progress, Question
+    from lockgate.library.errors import CallError, ConsentRequired
     from lockgate.library.host import Host
     from lockgate.library.run import Run
     from lockgate.library.values import Result, Tool, Tools
-    from lockgate.protocol.errors import ConfigError, LockgateError, RpcError
+    from lockgate.protocol.errors import ConfigError, LockgateError
 else:
     # On first use, since every command imports this package and few of them need the library.
     def __getattr__(name):
@@ -27,14 +28,16 @@ else:
 
 
 _HOMES = {
-    "library.callbacks": ("Consent", "ConsentRequired", "Progress", "Question"),
+    "library.callbacks": ("Consent", "Progress", "Question"),
+    "library.errors": ("CallError", "ConsentRequired"),
     "library.host": ("Host",),
     "library.run": ("Run",),
     "library.values": ("Result", "Tool", "Tools"),
-    "protocol.errors": ("ConfigError", "LockgateError", "RpcError"),
+    "protocol.errors": ("ConfigError", "LockgateError"),
 }
 
 __all__ = [
+    "CallError",
     "ConfigError",
     "Consent",
     "ConsentRequired",
@@ -43,7 +46,6 @@ __all__ = [
     "Progress",
     "Question",
     "Result",
-    "RpcError",
     "Run",
     "Tool",
     "Tools",

@@ -69,7 +69,7 @@ async def test_the_model_can_be_set_in_the_config(project):
 def test_without_the_extra_it_says_what_to_install(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic_ai", None)
     ran = project.cli("ask", "Hi", "--model", MODEL)
-    assert ran.status == 2 and "lockgate[ask]" in ran.err
+    assert ran.status == 2 and "`ask` extra" in ran.err
 
 
 async def test_the_openai_agents_example(config, project, fake):

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import datetime
+import functools
 
 import pytest
 import uvicorn
@@ -103,6 +104,10 @@ async def test_a_function_that_cannot_be_added_says_why_and_leaves_nothing(confi
             await host.add_function(add_days, policy="alow")
         with pytest.raises(ValueError, match="name"):
             await host.add_function(lambda: 1)
+        with pytest.raises(TypeError, match="has no name"):
+            await host.add_function(functools.partial(add_days, days=2))
+        with pytest.raises(ValueError, match="`server`"):
+            await host.add_function(add_days, server="")
         await host.add_function(add_days)
         with pytest.raises(ValueError, match="already has"):
             await host.add_function(add_days)

@@ -1,22 +1,34 @@
 import asyncio
 import json
+import pickle
+import re
 import subprocess
 import sys
+from inspect import get_annotations
 
 import pytest
 
 import lockgate
 from tests.support.fakes import tool
+from tests.support.needs import ROOT
 from tests.support.processes import eventually
 
 
 def test_the_exported_names():
     assert lockgate.__all__ == [
-        *("ConfigError", "Consent", "ConsentRequired", "Host", "LockgateError", "Progress"),
-        *("Question", "Result", "RpcError", "Run", "Tool", "Tools", "__version__"),
+        *("CallError", "ConfigError", "Consent", "ConsentRequired", "Host", "LockgateError"),
+        *("Progress", "Question", "Result", "Run", "Tool", "Tools", "__version__"),
     ]
     assert all(getattr(lockgate, name) for name in lockgate.__all__)
     assert not hasattr(lockgate, "Core")
+
+
+def test_the_manual_names_every_public_member():
+    manual = " ".join(re.findall("`[^`\n]+`", (ROOT / "docs/library.md").read_text()))
+    kinds = [getattr(lockgate, name) for name in lockgate.__all__[:-1]]
+    names = {name for it in kinds for name in (it.__name__, *vars(it), *get_annotations(it))}
+    public = {name for name in names if not name.startswith("_")}
+    assert public - set(re.findall(r"\w+", manual)) == {"exit_status"}  # The command line's.
 
 
 def test_imports_wait_until_they_are_needed():
@@ -51,6 +63,38 @@ async def test_a_call_its_result_and_its_trace(config):
     assert run.instructions == "Keeps contacts."
 
 
+async def test_whatever_a_call_raises_has_a_stable_code_and_can_be_pickled(project, fake):
+    theirs = {"code": -32000, "message": "No", "data": {"code": "consent_required"}}
+    fake.update(does={"reply": {"error": theirs}})
+    rules = {"echo": {"caller_scopes": ["crm:admin"]}}
+    await project.write(servers={"crm": fake.entry(tools=rules)}).aapprove()
+    raised = []
+    async with lockgate.Host.open(project.config) as host, host.run(scopes=[]) as run:
+        for name in ("crm_nothing", "crm_echo", "crm_write", "crm_reply"):
+            with pytest.raises(lockgate.LockgateError) as caught:
+                await run.call(name)
+            raised.append(pickle.loads(pickle.dumps(caught.value)))
+    assert [(type(error), error.code) for error in raised] == [
+        (lockgate.CallError, "unknown_name"),
+        (lockgate.CallError, "insufficient_scope"),
+        (lockgate.ConsentRequired, "consent_required"),
+        (lockgate.CallError, "rpc_error"),
+    ]
+    assert raised[-1].rpc == theirs and str(raised[2]).count("consent_required") == 1
+
+
+async def test_a_mistake_in_use_is_named_at_once(project):
+    async with lockgate.Host.open(project.write().config) as host:
+        with pytest.raises(RuntimeError, match="async with"):
+            await host.run().call("crm_echo")
+        with pytest.raises(RuntimeError, match="async with"):
+            len(host.run().tools)
+        with pytest.raises(TypeError, match="`consent` must be a function"):
+            host.run(consent=False)
+        with pytest.raises(ValueError, match="`user` must be a string"):
+            host.run(user=7)
+
+
 async def test_provider_forms_fit_the_providers_own_types(config, project):
     from openai.types.chat import ChatCompletionFunctionToolParam
     from openai.types.responses import FunctionToolParam
@@ -75,8 +119,8 @@ async def test_a_snapshot_holds_still_but_grants_nothing(config, fake):
         await run.call("crm_echo")
         fake.change_tool("echo", notify=False, description="Changed")
         async with host.run() as later:
-            assert "crm_echo" in run.tools.names and "crm_echo" not in later.tools.names
-        with pytest.raises(lockgate.RpcError, match="has changed"):
+            assert "crm_echo" in run.tools and "crm_echo" not in later.tools
+        with pytest.raises(lockgate.CallError, match="has changed"):
             await run.call("crm_echo")
     assert len(fake.calls("echo")) == 1
 
@@ -110,6 +154,15 @@ async def test_resources_and_prompts(config):
 @pytest.mark.parametrize("callbacks", [{}, {"elicit": lambda _: {}}])
 async def test_without_a_consent_callback_a_write_raises(config, fake, callbacks):
     async with lockgate.Host.open(config, **callbacks) as host, host.run() as run:
+        with pytest.raises(lockgate.ConsentRequired):
+            await run.call("crm_write")
+    assert fake.calls("write") == []
+
+
+async def test_so_it_does_for_an_agent_that_leaves_consent_to_its_editor(project, fake):
+    agents = {"cursor": {"servers": ["crm"], "consent": "editor"}}
+    await project.write(servers={"crm": fake.entry()}, agents=agents).aapprove()
+    async with lockgate.Host.open(project.config) as host, host.run(agent="cursor") as run:
         with pytest.raises(lockgate.ConsentRequired):
             await run.call("crm_write")
     assert fake.calls("write") == []
@@ -168,7 +221,7 @@ async def test_elicitation_sampling_and_progress(project, fake, era):
         async with host.run(consent=lambda _: True, progress=lambda _: 1 / 0) as run:
             assert await ask(run, "elicitation/create", form) == {"action": "decline"}
             assert (await run.call("crm_progress")).text == "done"
-    assert [(it.tool, it.done, it.total) for it in seen] == [("crm_progress", n, 2) for n in (1, 2)]
+    assert [(it.name, it.done, it.total) for it in seen] == [("crm_progress", n, 2) for n in (1, 2)]
 
 
 async def test_cancelling_a_call_cancels_it_upstream(config, fake):

@@ -152,6 +152,7 @@ async def test_a_local_servers_result_is_relayed_masked_shaped_and_labelled(proj
         handle = (await first.call("a_job"))["taskId"]
         starts = len(fake.pids)
         task = await reaching(second, handle, "completed")
+        assert task["ttlMs"] == first.core.config.limits.task_seconds * 1000  # Not "for ever".
         assert handle != "theirs" and len(fake.pids) == starts
         assert fake.received("tasks/get")[0]["params"]["taskId"] == "theirs"
         (block,) = task["result"]["content"]

@@ -24,7 +24,7 @@ async def ask(
     locked: Locked = False,
     as_json: AsJson = False,
 ) -> None:
-    """Let a model answer a question with the approved tools. Needs lockgate[ask].
+    """Let a model answer a question with the approved tools. Needs the `ask` extra.
 
     The model proposes calls, and consent is asked here. Without a terminal, a call that needs it
     waits in `lockgate approvals`. The question, the tools and their results go to the model's

@@ -158,7 +158,8 @@ class Search:
 
             model = Model(name, self._core.config.main_file.parent)
         except ImportError:
-            problem, remedy = "Embeddings need ONNX Runtime", "Install lockgate[embeddings]."
+            problem = "Embeddings need ONNX Runtime"
+            remedy = "Install Lockgate's `embeddings` extra."
             raise ConfigError("extra_missing", problem, remedy=remedy) from None
         return model, functools.lru_cache(_KEPT_VECTORS)(model.embed)
 

@@ -22,7 +22,7 @@ async def ask(run: "Run", question: str, model: str | None, *, steps: int) -> st
         from pydantic_ai import Agent, UsageLimits
         from pydantic_ai.exceptions import AgentRunError, UsageLimitExceeded, UserError
     except ImportError:
-        remedy = "Install lockgate[ask]."
+        remedy = "Install Lockgate's `ask` extra."
         raise ConfigError("extra_missing", "Asking needs Pydantic AI", remedy=remedy) from None
     try:
         agent = Agent(model, instructions=INSTRUCTIONS, toolsets=[run.toolset()])

@@ -11,23 +11,15 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from lockgate.host.request import CONSENT_KEY, SERVER_KEY
+from lockgate.library.errors import consent_required
 from lockgate.policy import forms
-from lockgate.protocol.errors import LockgateError
 from lockgate.protocol.wire import Json
 
 T = TypeVar("T")
 
 
-class ConsentRequired(LockgateError):
-    """A call needs consent, and there is no `consent` callback to ask. It has not run."""
-
-    @classmethod
-    def of(cls, problem: str) -> "ConsentRequired":
-        remedy = "To be asked instead, pass a `consent` callback."
-        return cls("consent_required", problem, stage="admit", remedy=remedy)
-
-
-@dataclass(frozen=True)
+# By keyword only, so that each can gain fields.
+@dataclass(frozen=True, kw_only=True)
 class Consent:
     """A call that waits for a yes. `message` says all the rest, ready to show to a person."""
 
@@ -38,7 +30,7 @@ class Consent:
     message: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Question:
     """An elicitation or a sampling request. `params` is the protocol's, and the server's text."""
 
@@ -46,9 +38,11 @@ class Question:
     params: Json
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
-    tool: str
+    """How far a call has come."""
+
+    name: str  # As it was given to `Run.call`.
     done: float
     total: float | None
     message: str | None
@@ -68,6 +62,11 @@ class Callbacks:
     sample: OnSample | None = None
     progress: OnProgress | None = None
 
+    def __post_init__(self) -> None:
+        for name, callback in vars(self).items():
+            if not (callback is None or callable(callback)):
+                raise TypeError(f"`{name}` must be a function")
+
     @property
     def capabilities(self) -> Json:
         capabilities: Json = {"sampling": {}} if self.sample else {}
@@ -79,7 +78,9 @@ class Callbacks:
         """The inputResponses to an input_required result."""
         meta, answers = result.get("_meta") or {}, {}
         for key, request in (result.get("inputRequests") or {}).items():
-            question = Question(meta.get(SERVER_KEY) or "", request.get("params") or {})
+            question = Question(
+                server=meta.get(SERVER_KEY) or "", params=request.get("params") or {}
+            )
             if about := meta.get(CONSENT_KEY):
                 answers[key] = await self._consent(about, question.params)
             elif request["method"] == "sampling/createMessage" and self.sample:
@@ -91,8 +92,14 @@ class Callbacks:
     async def _consent(self, about: Json, form: Json) -> Json:
         server, tool, reason = about["server"], about["tool"], about["reason"]
         if self.consent is None:
-            raise ConsentRequired.of(f"{tool} on {server} needs consent, and has not run.")
-        asked = Consent(server, tool, copy.deepcopy(about["arguments"]), reason, form["message"])
+            raise consent_required(f"{tool} on {server} needs consent, and has not run.")
+        asked = Consent(
+            server=server,
+            tool=tool,
+            arguments=copy.deepcopy(about["arguments"]),
+            reason=reason,
+            message=form["message"],
+        )
         decision = await _settled(self.consent(asked))
         if decision is not True and decision != "remember":
             return {"action": "decline"}

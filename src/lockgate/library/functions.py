@@ -35,7 +35,9 @@ class Functions:
             await self._add(function, rule, read_only)
 
     async def _add(self, function: Callable[..., Any], rule: ToolRule, read_only: bool) -> None:
-        if (name := function.__name__) in self._rules:
+        if not (name := getattr(function, "__name__", None)):
+            raise TypeError(f"A tool is named after its function, and {function!r} has no name")
+        if name in self._rules:
             raise ValueError(f"The server {self._name} already has a tool named {name}")
         self._server.add_tool(
             function,

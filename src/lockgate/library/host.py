@@ -1,6 +1,7 @@
 """The public Host: the core behind the command line and the gateway, inside a user's program."""
 
 import contextlib
+import copy
 import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
@@ -51,8 +52,9 @@ class Host:
         discovery, as `lockgate serve` does. Each callback may be plain or async.
         """
         path = None if config is None else Path(config)
+        callbacks = Callbacks(consent, elicit, sample, progress)
         async with Core.open(path, locked=locked, serving=watch) as core:
-            host = cls(core, Callbacks(consent, elicit, sample, progress))
+            host = cls(core, callbacks)
             try:
                 yield host
             finally:
@@ -81,11 +83,11 @@ class Host:
             remedy = f"The agents are: {', '.join(self._core.agents) or 'none'}."
             raise ConfigError("agent_unknown", f"There is no agent named {agent}", remedy=remedy)
         id = secrets.token_hex(8) if id is None else id
-        if not all(0 < len(name) <= 255 and name.isprintable() for name in (user, id)):
-            raise ValueError("`user` and `id` must each be 1 to 255 printable characters")
+        _check_names(user=user, id=id)
         held = None if scopes is None else frozenset(msgspec.convert(scopes, tuple[str, ...]))
         own: Json = {"consent": consent, "elicit": elicit, "sample": sample, "progress": progress}
-        callbacks = replace(self._callbacks, **{name: it for name, it in own.items() if it})
+        given = {name: it for name, it in own.items() if it is not None}
+        callbacks = replace(self._callbacks, **given)
         return Run(self._core, Caller(user=user, agent=agent, scopes=held, run=id), callbacks)
 
     async def add_function(
@@ -102,6 +104,7 @@ class Host:
         docstring. It needs no approval, and like any tool needs consent unless it is read-only."""
         from lockgate.library.functions import Functions
 
+        _check_names(server=server)
         rule = {"policy": policy, "labels": labels, "caller_scopes": scopes}
         if server not in self._functions:
             self._functions[server] = Functions(self._core, server)
@@ -111,7 +114,7 @@ class Host:
 
     def status(self) -> list[Json]:
         """Each server's state, as `lockgate status --json` prints it."""
-        return self._core.status()
+        return copy.deepcopy(self._core.status())
 
     def asgi(self, *, no_auth: bool = False) -> Callable[..., Awaitable[None]]:
         """The gateway as an ASGI application, with MCP at /mcp under wherever it is mounted.
@@ -122,3 +125,9 @@ class Host:
 
         self._apps.append(app := App(self._core, no_auth=no_auth))
         return app
+
+
+def _check_names(**names: object) -> None:
+    for what, name in names.items():
+        if not (isinstance(name, str) and 0 < len(name) <= 255 and name.isprintable()):
+            raise ValueError(f"`{what}` must be a string of 1 to 255 printable characters")

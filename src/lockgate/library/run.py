@@ -14,12 +14,13 @@ from lockgate.audit.queries import Filter
 from lockgate.host.core import Core
 from lockgate.host.request import Request
 from lockgate.library.ask import ask
-from lockgate.library.callbacks import Callbacks, ConsentRequired, Progress
+from lockgate.library.callbacks import Callbacks, Progress
+from lockgate.library.errors import call_error, consent_required
 from lockgate.library.values import Result, Tool, Tools, whole
 from lockgate.model.caller import Caller
 from lockgate.model.record import as_document
 from lockgate.protocol import wire
-from lockgate.protocol.errors import REFUSED, RpcError
+from lockgate.protocol.errors import RpcError
 from lockgate.protocol.wire import Json
 
 if TYPE_CHECKING:
@@ -31,44 +32,52 @@ log = logging.getLogger(__name__)
 class Run:
     """Made by `Host.run`. Its calls may be concurrent, and cancelling one cancels it upstream."""
 
-    id: str
-    """What the audit log and the console know this run by."""
-    tools: Tools
-    """The approved tools that this caller may use, as they were when the run began."""
-    instructions: str
-    """The servers' approved instructions, for a system prompt."""
-
     def __init__(self, core: Core, caller: Caller, callbacks: Callbacks) -> None:
-        assert caller.run is not None
-        self.id = caller.run
         self._core = core
         self._caller = caller
         self._callbacks = callbacks
+        self._snapshot: tuple[Tools, str] | None = None
         self._ended = False
 
     async def __aenter__(self) -> "Run":
         core = self._core
         await core.pool.recheck(core.catalog(self._caller).servers, self._caller.user)
-        self.tools = Tools(map(Tool, await self._list("tools/list", "tools")))
+        tools = Tools(map(Tool, await self._list("tools/list", "tools")))
         about = await self._request("server/discover", {})
-        self.instructions = whole(about.get("instructions", ""))
+        self._snapshot = tools, whole(about.get("instructions", ""))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._ended = True
 
+    @property
+    def id(self) -> str:
+        """What the audit log and the console know this run by."""
+        return str(self._caller.run)
+
+    @property
+    def tools(self) -> Tools:
+        """The approved tools that this caller may use, as they were when the run began."""
+        return self._begun()[0]
+
+    @property
+    def instructions(self) -> str:
+        """The servers' approved instructions, for a system prompt."""
+        return self._begun()[1]
+
     async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Result:
         """Call a tool. A failure that a model can act on is a result with `is_error`.
 
-        Raises ConsentRequired if consent is needed and there is no callback for it, and RpcError
+        Raises ConsentRequired if consent is needed and there is no callback for it, and CallError
         if the tool is unknown or held back, or the server answers with a protocol error.
         """
         if isinstance(arguments, str):  # As OpenAI's API hands them over.
             raise TypeError("The arguments must be a mapping: parse them with json.loads")
+        self._begun()
         params = {"name": name, "arguments": dict(arguments or {})}
         result = Result(await self._request("tools/call", params))
         if result.code == "consent_required" and self._callbacks.consent is None:
-            raise ConsentRequired.of(result.text)
+            raise consent_required(result.text)
         return result
 
     async def resources(self) -> list[Json]:
@@ -109,6 +118,11 @@ class Run:
         model = model or config.settings.ask.model
         return await ask(self, question, model, steps=config.limits.ask_steps)
 
+    def _begun(self) -> tuple[Tools, str]:
+        if self._snapshot is None:
+            raise RuntimeError("This run has not begun: write `async with host.run() as run`")
+        return self._snapshot
+
     async def _list(self, method: str, key: str) -> list[Json]:
         items = (page := await self._request(method, {}))[key]
         while "nextCursor" in page:
@@ -126,6 +140,7 @@ class Run:
             method=method,
             params=params,
             capabilities=self._callbacks.capabilities,
+            via_editor=False,
         )
         if self._callbacks.progress and method == "tools/call":
             params["_meta"] = {"progressToken": 1}
@@ -140,16 +155,22 @@ class Run:
     async def _handle(self, request: Request) -> Json:
         try:
             return await self._core.handle(request)
-        except RpcError as error:  # A prompt or a read has no result to carry this in.
-            unasked = self._callbacks.consent is None and error.code == REFUSED
-            if unasked and error.data["code"] == "consent_required":
-                raise ConsentRequired.of(error.message) from None
-            raise
+        except RpcError as refusal:
+            error = call_error(refusal)
+        # A prompt or a read has no result to carry this in.
+        if error.code == "consent_required" and self._callbacks.consent is None:
+            raise consent_required(error.message)
+        raise error
 
-    def _progressed(self, tool: str, report: Json) -> None:
+    def _progressed(self, name: str, report: Json) -> None:
         if not (self._callbacks.progress and "progress" in report):
             return
-        progress = Progress(tool, report["progress"], report.get("total"), report.get("message"))
+        progress = Progress(
+            name=name,
+            done=report["progress"],
+            total=report.get("total"),
+            message=report.get("message"),
+        )
         try:
             if asyncio.iscoroutine(work := self._callbacks.progress(progress)):
                 self._core.spawn(work)

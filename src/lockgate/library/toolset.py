@@ -7,9 +7,8 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
-from lockgate.library.callbacks import ConsentRequired
+from lockgate.library.errors import CallError, ConsentRequired
 from lockgate.library.values import whole
-from lockgate.protocol.errors import RpcError
 from lockgate.protocol.wire import Json
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ class Toolset(AbstractToolset[Any]):
     ) -> str:
         try:
             result = await self._run.call(name, tool_args)
-        except (RpcError, ConsentRequired) as error:
+        except (CallError, ConsentRequired) as error:
             raise ToolFailed(whole(error.message)) from None
         if result.is_error:
             raise ToolFailed(result.text)

@@ -38,6 +38,10 @@ class Tool:
 class Tools(tuple[Tool, ...]):
     """A run's tools, and their definitions as each provider's `tools` parameter takes them."""
 
+    def __contains__(self, wanted: object) -> bool:
+        """A tool, or its name."""
+        return any(wanted in (tool, tool.name) for tool in self)
+
     @property
     def names(self) -> list[str]:
         return [tool.name for tool in self]
