@@ -10,12 +10,11 @@ import pytest
 
 from lockgate.check.rules import RULES
 from lockgate.trust import keys
-from tests.check.patient import CARD, RESOURCE, TOKEN, admitted, tool
-from tests.support import needs, processes
+from tests.check.patient import CARD, ISSUER, RESOURCE, TOKEN, admitted, tool
+from tests.support import needs
 from tests.support.fakes import Fake
 from tests.support.provider import Browser, provider
 
-EXAMPLE = str(needs.ROOT / "examples" / "orders")
 HEADER = ("--header", f"Authorization: Bearer {TOKEN}")
 HOSTILE = "x\x1b[2J\n[click](https://other.example) {0}"
 
@@ -149,6 +148,7 @@ def test_a_command_gets_its_variables_as_typed(project):
         "http://127.0.0.1:1/mcp --call x=[]",
         "http://127.0.0.1:1/mcp --call x={",
         "http://127.0.0.1:1/mcp --json --sarif",
+        "127.0.0.1:1/mcp",
         "--login -- nothing",
         "--write out -- nothing",
     ],
@@ -166,31 +166,23 @@ def test_a_command_that_does_not_exist_is_a_finding(project):
     assert (ran.status, by_rule(ran)) == (1, {"connect-failed": [""]})
 
 
-@pytest.mark.parametrize(
-    ("module", "calls"),
-    [
-        ("support", ["search_orders", 'get_order={"order_id": "SO-999999"}']),
-        ("cancel", ['cancel_order={"order_id": "SO-000001", "reason": "A mistake"}']),
-    ],
-)
-def test_the_example_has_no_finding(project, module, calls):
-    path = f"PYTHONPATH={EXAMPLE}"
-    options = ["--json", "--env", path, *(f"--call={call}" for call in calls)]
-    ran = project.cli("check", *options, "--", sys.executable, "-m", f"orders.{module}")
-    assert ran.ok().json["findings"] == []
+def test_a_crash_shows_the_end_of_its_output_line_by_line(project):
+    crash = "import sys; sys.exit('a line of a long trace\\n' * 70 + 'No module named shop')"
+    shown = project.cli("check", "--", sys.executable, "-c", crash).out
+    assert "    | a line of a long trace\n    | No module named shop (server_exited)\n" in shown
 
 
-def test_the_example_has_no_finding_over_http(project):
-    port = processes.free_port()
-    url = f"http://127.0.0.1:{port}/mcp"
-    with provider(scopes=["orders:read"]) as real:
-        env = project.env | {"PYTHONPATH": EXAMPLE, "ORDERS_URL": url, "ORDERS_ISSUER": real.issuer}
-        command = [sys.executable, "-m", "orders.support", "--port", port]
-        header = f"Authorization: Bearer {real.token('an', url, scopes=['orders:read'])}"
-        with processes.listening(command, port, env=env, cwd=project.folder):
-            ran = project.cli("check", url, "--header", header, "--call=search_orders", "--json")
-    assert ran.ok().json["findings"] == []
-    assert ran.json["facts"]["authorization"] == f"OAuth, by {real.issuer}"
+async def test_a_call_with_wrong_arguments_is_said_to_be_one(project, patient):
+    ran = await project.acli("check", patient.url, *HEADER, '--call=get_order={"limit": 51}')
+    assert "arguments that do not fit its schema: limit" in ran.out
+
+
+async def test_login_to_an_open_server_is_no_finding(project, patient):
+    patient.accepts = lambda _: True
+    del patient.documents[RESOURCE], patient.documents[ISSUER]
+    ran = await project.acli("check", patient.url, "--login", "--json")
+    assert (ran.ok().json["findings"], ran.json["facts"]["tools"]) == ([], 2)
+    assert ran.json["facts"]["login"].startswith("not done")
 
 
 # What follows was compared with each server's own listing.
@@ -207,7 +199,7 @@ def test_server_everything(project):
 
 def test_server_filesystem(project):
     command = [*needs.node_command("mcp-server-filesystem"), project.folder]
-    options = ["--json", "--prefix=files", '--call=read_text_file={"path": "missing"}']
+    options = ["--json", '--call=read_text_file={"path": "missing"}']
     found = by_rule(project.cli("check", *options, "--", *command).ok())
     assert len(found.pop("parameter-undescribed")) == 12
     assert found == {

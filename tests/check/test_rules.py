@@ -149,6 +149,7 @@ CASES = [
     *(("name-style", listing(tool(name))) for name in ("getItem", "search", "order_status")),
     ("name-length", listing(tool("get_" + "a" * 40))),
     ("", listing(tool("get_" + "a" * 39))),
+    ("", having(options={"prefix": "Weather Demo"})),
     ("description-vague", listing(tool("get_item", description=None))),
     ("description-vague", listing(tool("get_item", description="Handles stuff"))),
     ("description-vague", listing(tool("get_item", description="This tool gets the items."))),
@@ -173,7 +174,9 @@ CASES = [
         listing(writer("drop_x", destructiveHint=False, idempotentHint=True)),
     ),
     ("annotations-implausible", listing(writer("get_x", readOnlyHint=True, destructiveHint=True))),
-    ("", listing(tool("get_delete_status"))),
+    ("", listing(*map(tool, ("get_delete_status", "add_numbers", "charge_get")))),
+    ("", listing(writer("find_and_delete", destructiveHint=True, idempotentHint=True))),
+    ("annotations-implausible", listing(tool("delete_list"))),
     ("write-unguarded", listing(writer())),
     ("", listing(writer(idempotentHint=True), writer("pay_bill", {"idempotencyKey": STRING}))),
     ("too-many-tools", listing(*(tool(f"get_item_{n}") for n in range(39)))),
@@ -192,6 +195,8 @@ CASES = [
     ("form-asks-secret", answering(asking(apiKey=STRING), text("Declined."))),
     ("form-asks-secret", answering(asking(p=STRING | {"title": "Your password"}), text("No."))),
     ("", answering(asking(token_count=NUMBER, reset_password={"type": "boolean"}), text("No."))),
+    ("", answering(asking(pageToken=STRING), text("No."))),
+    ("form-asks-secret", answering(asking(github_token=STRING), text("No."))),
     ("output-schema", with_output),
     ("output-schema", with_output, answering(text("1", structuredContent={}))),
     ("", with_output, answering(text("1", structuredContent={"total": 1}))),
@@ -206,6 +211,10 @@ CASES = [
     ("secret-leaked", answering(text(f"You sent {TOKEN}"))),
     ("secret-leaked", answering(text("x", structuredContent={"db": "pg://app:hunter2@db/shop"}))),
     ("secret-leaked error-not-flagged", answering(RpcError(-32603, f"Bad token {TOKEN}"))),
+    ("secret-leaked", answering(text("sk-proj-" + "a1" * 16))),
+    ("secret-leaked", answering(text("AKIA" + "A1" * 8))),
+    ("", answering(text("pg://user:password@db pg://a:${PW}@db pg://a:****@db pg://a:<yours>@db"))),
+    ("", answering(text("AKIAIOSFODNN7EXAMPLE /sk-learn-is-a-library-for-machine-learning"))),
     # Published documents
     ("card-invalid well-known-invalid", editing(CARD, version=None)),
     ("card-invalid", serving(CARD, '{"name":'), serving(CATALOG, None)),
@@ -308,7 +317,7 @@ async def test_over_sse(tmp_path):
         # It answers every GET with an endless stream, a document's too.
         settings = Settings(limits=Limits(handshake_seconds=60, manifest_seconds=0.2))
         found = rules_of(await run_check(Entry(url=url), settings=settings))
-    assert found == {"sse-transport", "legacy-only", "origin-unchecked"}
+    assert found == {"sse-transport", "origin-unchecked"}
 
 
 async def test_no_tool_is_called_unasked_and_a_question_is_declined():

@@ -92,10 +92,10 @@ async def test_asking_about_an_order(approved, monkeypatch):
                 'search_docs={"words": "order"}',
             ],
         ),
-        ("cancel", []),
+        ("cancel", ['cancel_order={"number": "SO-000006", "reason": "A mistake"}']),
     ],
 )
 def test_check_finds_nothing_in_the_example(orders, module, calls):
     options = [word for call in calls for word in ("--call", call)]
     ran = orders.cli("check", *options, "--", "python", "-m", f"orders.{module}")
-    assert "No findings" in ran.ok().out
+    assert "No findings" in ran.ok().out and "do not fit" not in ran.out

@@ -141,7 +141,7 @@ async def test_keys_rotate_without_a_restart():
             return [(await call(tool, {"X-API-Key": key}))[0] for key in (OLD, NEW, "")]
 
         assert await statuses("whoami") == [200, 401, 401]
-        keys.append(Key("crm", NEW, ["shop:write"]))
+        keys.append(Key("crm", NEW, scopes=["shop:write"]))
         assert await statuses("whoami") == [200, 200, 401]
         assert await statuses("refund") == [403, 200, 401]
         keys[0] = Key("crm", OLD, expires=datetime.now(UTC) - timedelta(seconds=1))
@@ -154,7 +154,8 @@ async def test_keys_rotate_without_a_restart():
     "mistake",
     [
         lambda: Key("crm", ""),
-        lambda: Key("crm", OLD, "shop:write"),
+        lambda: Key("crm", OLD, scopes="shop:write"),
+        lambda: require_keys(shop(None), [OLD]),
         lambda: Key("crm", OLD, expires=datetime.fromisoformat("2030-01-01")),
         lambda: Audit(mask="card"),
         lambda: require_scopes(shop(None), {"refund": "shop:write"}),

@@ -14,6 +14,7 @@ from lockgate.net import urls
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.wire import Json
 
+OPEN = "none asked for"
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 _METADATA_URL = re.compile(r'\bresource_metadata\s{0,9}=\s{0,9}"?([^",\s]+)', re.IGNORECASE)
 _BEARER = re.compile(r"(?:^|,)\s{0,9}bearer\b", re.IGNORECASE)
@@ -26,11 +27,11 @@ async def check_authorization(
     keys = [name for name in headers if looks_secret(name)]
     plain = {name: value for name, value in headers.items() if name not in keys}
     if (verdict := await _first_verdict(endpoint, plain)) is None:
-        report.facts["authorization"] = "not checked, since no opening request got a verdict"
+        report.facts["authorization"] = "not checked"
         return
     opening, answer = verdict
     if answer.served:
-        report.facts["authorization"] = "none asked for"
+        report.facts["authorization"] = OPEN
         if keys:
             report.add("auth-not-enforced", f"It answers a handshake without {', '.join(keys)}")
         return

@@ -34,7 +34,7 @@ class Report:
     def finish(self, masker: Masker, ignore: Collection[str]) -> None:
         """Make it fit to show: masked, bounded, without repeats, and the worst first."""
         found = dict.fromkeys(
-            Finding(rule, masker.text(message)[:_MESSAGE_LENGTH], masker.text(subject)[:200])
+            Finding(rule, _bounded(masker.text(message)), masker.text(subject)[:200])
             for rule, message, subject in self.findings
         )
         order = list(RULES)
@@ -81,6 +81,12 @@ class Report:
         return {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
 
 
+def _bounded(message: str) -> str:
+    """The end stays, since that is where a server's last output names its error."""
+    half = _MESSAGE_LENGTH // 2
+    return message if len(message) <= _MESSAGE_LENGTH else f"{message[:half]}...{message[-half:]}"
+
+
 def _result(finding: Finding, source: str | None) -> Json:
     kind, _, name = finding.subject.partition(":")
     place = {
@@ -111,5 +117,5 @@ def _result(finding: Finding, source: str | None) -> Json:
 
 def _text(text: str) -> Json:
     """In a SARIF message braces make placeholders (3.11.5) and brackets make links (3.11.6)."""
-    escaped = re.sub(r"[\\\[\]]", r"\\\g<0>", one_line(text))
+    escaped = re.sub(r"[\\\[\]]", r"\\\g<0>", one_line(text.replace("\n", " ")))
     return {"text": escaped.replace("{", "{{").replace("}", "}}")}

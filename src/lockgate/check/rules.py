@@ -182,7 +182,7 @@ RULES = {
     "name-length": Rule(
         "warning",
         "With the server's name before it, a tool's name gets shortened.",
-        "Shorten the tool's name or the server's.",
+        "Shorten the tool's name, or pass the name that hosts give the server as --prefix.",
     ),
     "description-vague": Rule(
         "warning",

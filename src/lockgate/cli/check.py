@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import re
 import uuid
 from collections.abc import AsyncIterator
 from enum import StrEnum
@@ -33,6 +34,7 @@ from lockgate.protocol.errors import RpcError, ServerError
 from lockgate.protocol.text import one_line
 
 _STYLES: dict[str, output.Style] = {"error": "red", "warning": "yellow", "note": "cyan"}
+_ADDRESS = re.compile(r"[\w.-]+:[0-9]+(?:/.*)?|[\w-]+(?:\.[\w-]+)+/.*")
 
 
 class Profile(StrEnum):
@@ -82,7 +84,7 @@ async def check(
 
     Examples:
       lockgate check https://mcp.example.com/mcp --login --profile hosted
-      lockgate check --call 'get_order={"order_id": "SO-000001"}' -- python -m orders
+      lockgate check --call 'get_order={"number": "SO-000001"}' -- python -m orders.support
       lockgate check https://mcp.example.com/mcp --write public/
     """
     target = target_of(server, header or [], env or [], ca_file, allow_http)
@@ -153,6 +155,8 @@ def target_of(
     remote = "://" in first
     if remote and (rest or env):
         raise typer.BadParameter("a URL takes neither arguments nor --env")
+    if not (remote or rest) and _ADDRESS.fullmatch(first) and not Path(first).exists():
+        raise typer.BadParameter("a URL begins with https:// or http://")
     if not remote and (headers or not first):
         raise typer.BadParameter("give a URL, or after -- a command, which takes no --header")
     entry = Entry(
@@ -222,7 +226,9 @@ def _show(report: Report) -> None:
     for name, fact in report.facts.items():
         text = ", ".join(fact) or "none" if type(fact) is list else str(fact)
         label = {"resourceTemplates": "templates", "tokens": "tokens (about)"}.get(name, name)
-        output.line([(f"  {label:<15}", "dim"), (one_line(text), "")])
+        for row in fact if name == "calls" else [text]:
+            output.line([(f"  {label:<15}", "dim"), (one_line(row), "")])
+            label = ""
     for id, findings in groupby(report.findings, lambda finding: finding.rule):
         rule = RULES[id]
         output.line()
@@ -230,7 +236,8 @@ def _show(report: Report) -> None:
         output.line(f"  {rule.summary}")
         for finding in findings:
             about = finding.subject.removeprefix("tool:").removesuffix(":")
-            output.line(f"  - {one_line(f'{about}: ' if about else '')}{one_line(finding.message)}")
+            lines = "\n    | ".join(map(one_line, finding.message.split("\n")))
+            output.line(f"  - {one_line(f'{about}: ' if about else '')}{lines}")
         output.line(f"  {rule.remedy}", "dim")
     counts = [f"{n} {name}{'s' * (n != 1)}" for name, n in report.counts.items() if n]
     ignored = f" ({report.ignored} ignored)" if report.ignored else ""

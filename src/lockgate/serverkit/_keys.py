@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
 
 from mcp.server.auth.middleware.auth_context import AuthContextMiddleware
@@ -21,6 +21,7 @@ class Key:
 
     name: str
     secret: str = field(repr=False)
+    _: KW_ONLY
     scopes: Sequence[str] = ()
     expires: datetime | None = None
 
@@ -46,6 +47,8 @@ def require_keys(
     key's name and scopes from the SDK's `get_access_token()`.
     """
     current = keys if callable(keys) else list(keys).copy
+    if not (callable(keys) or all(isinstance(key, Key) for key in current())):
+        raise TypeError("Each key must be a Key(name, secret)")
     app.add_middleware(_KeyGuard, current, header)
 
 
