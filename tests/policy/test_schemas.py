@@ -67,6 +67,14 @@ def test_a_fault_names_its_place_and_not_its_value():
     assert check({"card": {"pin": "hunter2"}}) == 'card.pin: the value is not of type "integer"'
 
 
+def test_a_fault_in_an_optional_value_says_what_would_fit():
+    optional = {"anyOf": [{"enum": ["paid", "shipped"]}, {"type": "null"}]}
+    either = {"anyOf": [{"type": "string"}, {"type": "array"}]}
+    check = schemas.checker(obj(status=optional, tags=either))
+    assert check({"status": "Paid"}) == 'status: the value is not one of "paid" or "shipped"'
+    assert "anyOf" in check({"tags": 1})
+
+
 def test_null_counts_as_absent_on_optional_properties_at_any_depth():
     text = {"type": "string"}
     inner = obj(note=text, keep={"type": ["string", "null"]}) | {"required": ["keep"]}

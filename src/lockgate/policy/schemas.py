@@ -160,7 +160,15 @@ def _without(value: Any, paths: Iterable[tuple[str | int, ...]]) -> Any:
     return value
 
 
+def _meant(error: ValueError) -> ValueError:
+    """For an optional value, written as "this or null", the fault against "this"."""
+    branches = getattr(getattr(error, "kind", None), "context", ())
+    faults = [it[0] for it in branches if it and not it[0].message.endswith('of type "null"')]
+    return _meant(faults[0]) if len(branches) == 2 and len(faults) == 1 and all(branches) else error
+
+
 def _describe(error: ValueError) -> str:
+    error = _meant(error)
     message = getattr(error, "message", None) or str(error)
     place = ".".join(map(str, getattr(error, "instance_path", ())))
     return (f"{place}: {message}" if place else message)[:_MESSAGE_LENGTH]
