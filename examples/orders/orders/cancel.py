@@ -30,7 +30,7 @@ Reason = Annotated[
     Field(
         min_length=3,
         max_length=200,
-        pattern=r"^[^\x00-\x1f]*$",
+        pattern=r"^ *[^\x00-\x20][^\x00-\x1f]*$",
         description="Why it is cancelled, on one line. Kept with the order.",
     ),
 ]

@@ -11,12 +11,12 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, Field
 from orders.database import Query
 
 MAX_ITEMS = 50
-_NUMBER = "SO-[0-9]{6}"
+NUMBER = "SO-[0-9]{6}"
 _SUMMARY = "number, email, customer, status, placed_at, total_cents, currency"
 
 Status = Literal["pending", "paid", "shipped", "delivered", "cancelled"]
 Number = Annotated[
-    str, Field(pattern=f"^{_NUMBER}$", description="The order's number, such as SO-000123.")
+    str, Field(pattern=f"^{NUMBER}$", description="The order's number, such as SO-000123.")
 ]
 
 
@@ -104,7 +104,7 @@ def _cursor(last: Summary) -> str:
 def _position(cursor: str) -> tuple[datetime, str]:
     try:
         if found := re.fullmatch(
-            rf"1 (\S+\+00:00) ({_NUMBER})", base64.urlsafe_b64decode(cursor).decode()
+            rf"1 (\S+\+00:00) ({NUMBER})", base64.urlsafe_b64decode(cursor).decode()
         ):
             return datetime.fromisoformat(found[1]), found[2]
     except ValueError:

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -68,6 +69,8 @@ def serve(
     parser.add_argument("--host", default="127.0.0.1")
     arguments = parser.parse_args()
     database = os.environ.get(database_variable) or default_database()
+    if "://" not in database and not Path(database).is_file():
+        sys.exit(f"{database_variable} is neither a PostgreSQL URL nor a file that exists.")
     if arguments.port is None:
         build(database).run("stdio")
         return

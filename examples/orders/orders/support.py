@@ -1,14 +1,23 @@
 """The support server: three read-only tools, the help articles and one prompt."""
 
 import json
+import re
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
+from mcp import MCPError
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ResourceNotFoundError, ToolError
-from mcp.types import CallToolResult, Resource, ResourceLink, TextContent, ToolAnnotations
+from mcp.types import (
+    INVALID_PARAMS,
+    CallToolResult,
+    Resource,
+    ResourceLink,
+    TextContent,
+    ToolAnnotations,
+)
 from pydantic import Field
 
 from orders import articles, queries, serving
@@ -77,9 +86,12 @@ async def get_order(ctx: Context[Query, Any], number: Number) -> Annotated[CallT
 
 
 def draft_reply(
-    number: Number, question: Annotated[str, Field(description="What the customer asked.")]
+    number: Annotated[str, Field(description="The order's number, such as SO-000123.")],
+    question: Annotated[str, Field(description="What the customer asked.")],
 ) -> str:
     """Draft a reply to a customer's question about one order."""
+    if not re.fullmatch(queries.NUMBER, number):  # The SDK's own check says only "Internal error".
+        raise MCPError(INVALID_PARAMS, "An order's number looks like SO-000123.")
     return (
         f"Read order {number} with get_order and the relevant policy with search_docs. Then draft"
         " a short reply that promises nothing beyond that policy. The customer asked:"

@@ -52,7 +52,7 @@ async def test_a_shipped_order_is_refused_even_if_it_ships_during_the_question(d
     assert state(database, order) == ("shipped", None)
 
 
-@pytest.mark.parametrize("reason", ["no", "x" * 201, "a\0bc"])
+@pytest.mark.parametrize("reason", ["no", "   ", "x" * 201, "a\0bc"])
 async def test_the_reason_is_checked(on_sqlite, reason):
     result, asked = await cancelling(on_sqlite, "SO-000001", YES, reason=reason)
     assert result.is_error and not asked

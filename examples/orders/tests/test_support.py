@@ -26,6 +26,8 @@ async def test_the_surface_is_three_short_read_only_tools(on_sqlite):
         tools = (await client.list_tools()).tools
         assert [prompt.name for prompt in (await client.list_prompts()).prompts] == ["draft_reply"]
         drafted = await client.get_prompt("draft_reply", {"number": "SO-000001", "question": "Hi"})
+        with pytest.raises(MCPError, match="SO-000123"):
+            await client.get_prompt("draft_reply", {"number": "123", "question": "Hi"})
         assert "search_orders" in client.instructions
     assert [tool.name for tool in tools] == ["search_orders", "get_order", "search_docs"]
     assert all(
