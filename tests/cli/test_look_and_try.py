@@ -66,7 +66,13 @@ def test_exit_statuses_of_a_call(project):
     failure = json.dumps({"result": peer.text("It broke") | {"isError": True}})
     ran = project.cli("call", "peer_give", "--args", failure)
     assert (ran.status, ran.out, ran.err) == (1, "", "It broke\n")
-    assert project.cli("call", "peer_nothing").status == 1
+    for command, name, meant in [
+        ("call", "peer_ecko", "peer_echo"),
+        ("call", "pid", "peer_pid"),
+        ("prompt", "greet", "peer_greet"),
+    ]:
+        ran = project.cli(command, name)
+        assert (ran.status, f"Did you mean {meant}?" in ran.err) == (1, True)
     for wrong, cause in [("{", "Not valid JSON"), ("[]", "object"), ('{"a":NaN}', "finite")]:
         ran = project.cli("call", "peer_echo", "--args", wrong)
         assert (ran.status, cause in ran.err) == (2, True)

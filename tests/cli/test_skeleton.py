@@ -98,6 +98,12 @@ def test_a_closed_pipe_is_no_error_to_report(project):
         assert process.stderr.read() == b""
 
 
+@pytest.mark.parametrize("closed", ["<&-", "<&- >&- 2>&-"])
+def test_a_command_runs_with_its_standard_streams_closed(project, closed):
+    line = f"{shlex.join(project.write().command('stdio'))} {closed}"
+    assert subprocess.run(["sh", "-c", line], env=project.env).returncode == 0
+
+
 def test_serve_shows_its_first_key_once(project):
     with project.serve() as first:
         assert first.key

@@ -143,6 +143,13 @@ async def test_a_legacy_server_cannot_pose_as_parked(start, connect):
     assert result["resultType"] == "complete"
 
 
+async def test_only_a_call_a_prompt_or_a_read_may_ask(start, connect):
+    asking = {"result": {"resultType": "input_required", "requestState": "s"}}
+    connection = await connect(start("modern http", replies={"completion/complete": asking}).server)
+    with pytest.raises(ServerError, match="completion/complete may not ask"):
+        await connection.request("completion/complete", {})
+
+
 async def test_roots_are_answered_from_the_entry(fake, connect, tmp_path):
     connection = await connect(fake.server | {"roots": ["my docs"]})
     expected = {"roots": [{"uri": f"{tmp_path.as_uri()}/my%20docs", "name": "my docs"}]}

@@ -4,6 +4,7 @@ A command is a function, plain or async, or a Typer group. It has the command's 
 module is imported only when it runs, so that no command pays for another's imports.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -56,6 +57,9 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command line, then raise SystemExit."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # Closed. The next file to be opened would take its place.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))
     if "stdio" in (words := list(sys.argv[1:] if arguments is None else arguments)):
         from lockgate.cli.stdio_start import run_if_plain
 

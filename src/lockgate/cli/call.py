@@ -12,7 +12,8 @@ from lockgate.host.request import CONSENT_KEY, SERVER_KEY, Request
 from lockgate.model.caller import Caller
 from lockgate.policy import shaping
 from lockgate.protocol import wire
-from lockgate.protocol.errors import INVALID_PARAMS, RpcError, TrustError
+from lockgate.protocol.errors import INVALID_PARAMS, LockgateError, RpcError, TrustError
+from lockgate.protocol.text import suggestion
 from lockgate.protocol.wire import Json
 
 Arguments = Annotated[
@@ -146,7 +147,17 @@ async def _round(core: Core, request: Request) -> Json:
             if type(error.data) is dict and error.data.get("trust") is True:
                 output.note(f"Error: {error.message}", "red")
                 raise typer.Exit(TrustError.exit_status) from None
+            if error.data == {"code": "unknown_name"} and "name" in request.params:
+                raise _unknown(core, request, error) from None
             raise
+
+
+def _unknown(core: Core, request: Request, error: RpcError) -> LockgateError:
+    catalog, caller = core.catalog(request.caller), request.caller
+    items = catalog.tools if request.method == "tools/call" else catalog.prompts
+    known = [item.exported for item in catalog.shown(items.values(), caller)]
+    remedy = suggestion(request.params["name"], known) or "Run `lockgate status`."
+    return LockgateError("unknown_name", error.message, remedy=remedy)
 
 
 def _text(content: Any, structured: Any = None) -> str:

@@ -61,19 +61,23 @@ async def serve(
         async with open_core(locked=locked, serving=True) as core:
             app = App(core, no_auth=no_auth, trace=tracer())
             app.part("metrics")  # Counts from the first call on.
-            key = await app.identifier.first_key() if announce and not no_auth else None
-            async with server.listening(app, listener) as url:
-                if announce:
-                    output.line(f"Serving MCP at {url}/mcp")
-                    output.line(await sessions.welcome(core, core.public_url or url))
-                    for trouble in troubles(core.catalog(Caller()), Caller()):
-                        output.line(trouble, "yellow")
-                if key:
-                    output.line(f"API key (shown only this once): {key}")
-                    output.line("Clients send it as `Authorization: Bearer KEY`.")
+            if announce:  # Before the first answer, so that whoever gets one can read the key.
+                await _announce(app, server.url_of(listener))
+            async with server.listening(app, listener):
                 await (worker.serve_until(stop) if worker else stop.wait())
                 if announce and prompts.interactive():
                     output.line("Stopping once the calls under way end. Ctrl-C again stops now.")
+
+
+async def _announce(app: App, url: str) -> None:
+    core = app.core
+    output.line(f"Serving MCP at {url}/mcp")
+    output.line(await sessions.welcome(core, core.public_url or url))
+    for trouble in troubles(core.catalog(Caller()), Caller()):
+        output.line(trouble, "yellow")
+    if not app.no_auth and (key := await app.identifier.first_key()):
+        output.line(f"API key (shown only this once): {key}")
+        output.line("Clients send it as `Authorization: Bearer KEY`.")
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,6 +1,5 @@
 """`lockgate status` and `lockgate tools`. Both answer from the store."""
 
-import difflib
 from typing import Annotated
 
 import typer
@@ -9,7 +8,7 @@ from lockgate.cli import output
 from lockgate.cli.context import AsAgent, AsJson, Locked, caller_of, open_core
 from lockgate.host.findings import failing
 from lockgate.protocol.errors import ConfigError
-from lockgate.protocol.text import command, one_line
+from lockgate.protocol.text import command, one_line, suggestion
 from lockgate.protocol.wire import Json
 
 _STYLES: dict[str, output.Style] = {
@@ -86,8 +85,7 @@ async def tools(
     if one_tool:
         known = [*names, *(item.exported for item in items)]
         if not (items := [item for item in items if item.exported == name]):
-            near = difflib.get_close_matches(str(name), known, 1)
-            remedy = f"Did you mean {near[0]}?" if near else "Run `lockgate status`."
+            remedy = suggestion(str(name), known) or "Run `lockgate status`."
             raise ConfigError("name_unknown", f"No server or tool is named {name}", remedy=remedy)
     elif name is not None:
         items = [item for item in items if item.server.name == name]

@@ -5,7 +5,6 @@ one that discovery found.
 """
 
 import asyncio
-import difflib
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
@@ -15,7 +14,7 @@ from lockgate.host.records import AGENTS, DRIFT, ENTRIES, FOUND, HEALTH, PINS, S
 from lockgate.host.server import Server
 from lockgate.model.server import Declared
 from lockgate.protocol.errors import ConfigError, LockgateError, StoreUnavailable
-from lockgate.protocol.text import one_line
+from lockgate.protocol.text import one_line, suggestion
 from lockgate.protocol.wire import Json
 from lockgate.store import SECRETS, Table, Tx
 
@@ -57,8 +56,7 @@ class Servers(Mapping[str, Server]):
         """The server that a person asked for."""
         if server := self._by_name.get(name):
             return server
-        near = difflib.get_close_matches(name, self._by_name, n=1)
-        remedy = f"Did you mean {near[0]}?" if near else "Run `lockgate status`."
+        remedy = suggestion(name, self._by_name) or "Run `lockgate status`."
         raise ConfigError("server_unknown", f"No server is named {name}", remedy=remedy)
 
     def subscribe(self) -> list[Callable[[], None]]:

@@ -3,6 +3,7 @@
 import re
 import shlex
 import unicodedata
+from collections.abc import Collection
 
 # Letters and marks that draw nothing (Unicode's Default_Ignorable_Code_Point outside class C).
 _BLANK = re.compile(
@@ -27,6 +28,14 @@ def visible(text: str) -> str:
 def one_line(text: str) -> str:
     """Like `visible`, for a name or a cell that must not start a line of its own."""
     return visible(text).replace("\n", "<U+000A>").replace("\t", "<U+0009>")
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """A question that offers the nearest name, if any. A server's prefix may have been left off."""
+    import difflib
+
+    near = [it for it in known if it.endswith(f"_{name}")] or difflib.get_close_matches(name, known)
+    return f"Did you mean {one_line(near[0])}?" if near else ""
 
 
 def command(*words: str) -> str:

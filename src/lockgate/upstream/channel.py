@@ -21,7 +21,7 @@ from lockgate.protocol.versions import MODERN
 from lockgate.protocol.wire import Json
 from lockgate.upstream.call import Call, Exchange, Link
 from lockgate.upstream.inbox import Inbox
-from lockgate.upstream.questions import Questions
+from lockgate.upstream.questions import ASKING, Questions
 
 Trace = Callable[[str, Json], None]  # "->", "<-" or "stray", and the message.
 
@@ -92,6 +92,8 @@ class Channel:
             raise self.malformed(str(problem)) from None
         if self.legacy or type(result.get("resultType")) is not str:
             result["resultType"] = "complete"
+        elif result["resultType"] == "input_required" and call.method not in ASKING:
+            raise self.malformed(f"{call.method} may not ask for input")
         return result
 
     async def tell(self, message: Json) -> None:
