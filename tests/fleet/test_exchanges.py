@@ -1,10 +1,12 @@
 """What begins on one replica goes on at another."""
 
 import json
+import socket
 import threading
 
 import pytest
 
+from lockgate.gateway import server
 from lockgate.protocol.errors import RpcError
 from lockgate.store import sealing
 from tests.gateway.peer import Peer, entry, tool
@@ -173,3 +175,20 @@ async def test_a_database_that_hangs_does_not_hang_the_readiness_probe(start, co
             assert (response.status, stuck.done()) == (200, False)
     finally:
         answer.set()
+
+
+async def test_a_request_in_the_accept_queue_is_served_by_a_replica_that_stops(
+    project, store_url, monkeypatch
+):
+    shutdown, connections = server._Server.shutdown, []
+
+    async def just_too_late(self, sockets):
+        connections.append(socket.create_connection(sockets[0].getsockname()))
+        connections[0].sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        await shutdown(self, sockets)
+
+    monkeypatch.setattr(server._Server, "shutdown", just_too_late)
+    async with project.write(store=store_url).gateway():
+        pass
+    with connections[0] as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")
