@@ -82,7 +82,7 @@ def unwrap(response: Json) -> Json:
     raise RpcError(problem["code"], str(problem.get("message", "")), problem.get("data"))
 
 
-_TYPE_NAMES = {str: "a string", dict: "an object", list: "an array"}
+_TYPE_NAMES: dict[type, str] = {str: "a string", dict: "an object", list: "an array"}
 
 
 def field(params: Json, name: str, expected: type, *, required: bool = True) -> Any:
