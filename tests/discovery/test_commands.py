@@ -181,3 +181,11 @@ def test_a_sites_url_gives_what_it_publishes_or_the_fault(project, site):
     site.pages["/.well-known/mcp.json"] = card("com.example/a", "nowhere")
     ran = project.cli("discover", site.url, "--json")
     assert (ran.status, ran.json, "`remotes[0].url`" in ran.err) == (1, [], True)
+
+
+def test_what_only_looks_like_a_command_is_not_added(project):
+    project.write("")
+    for words in (["discover", "no-such"], ["add", "no-such"], ["add", "@acme/server-crm"]):
+        assert "is not a file, a program" in project.cli(*words).err
+    assert "Give only its command" in project.cli("add", "claude mcp add a -- npx a").err
+    assert project.config.read_text() == ""

@@ -269,3 +269,11 @@ def test_another_config_does_not_take_over_an_installed_editor(project, fake, ho
     before = path.read_bytes()
     assert "another config" in project.write("").cli("install", "cursor", "--yes").err
     assert path.read_bytes() == before
+
+
+def test_a_projects_server_does_not_spread_to_a_new_editor(project, fake, home, save):
+    save(home / ".cursor/mcp.json", {"mcpServers": {"mine": fake.entry()}})
+    save(project.folder / ".cursor/mcp.json", {"mcpServers": {"theirs": fake.entry()}})
+    project.cli("install", "cursor", "--yes").ok()
+    project.cli("install", "zed").ok()
+    assert settings(project)["agents"]["zed"]["servers"] == ["mine"]

@@ -1,6 +1,8 @@
 """`lockgate discover`: listing servers without launching any."""
 
 import os
+import re
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +16,7 @@ from lockgate.discovery.finder import Finder
 from lockgate.discovery.found import Found, duplicates, merged
 from lockgate.model.candidate import Candidate, Source
 from lockgate.model.server import endpoint_of
-from lockgate.protocol.errors import LockgateError
+from lockgate.protocol.errors import ConfigError, LockgateError
 from lockgate.protocol.wire import Json
 
 if TYPE_CHECKING:
@@ -71,6 +73,9 @@ def finder_of(core: "Core") -> Finder:
 async def look(finder: Finder, thing: str, *, published: bool = False) -> Found:
     if os.path.isfile(thing):  # noqa: PTH113 (Path.is_file raises for a paste as long as a snippet)
         return finder.file(Path(thing).absolute())
+    if re.fullmatch(r"@?[\w/-]+", thing) and thing != "localhost" and not shutil.which(thing):
+        problem = f"{thing} is not a file, a program, a domain or a registry's name for a server"
+        raise ConfigError("not_found", problem, stage="locate", remedy="Try `lockgate search`.")
     return await finder.locate(thing, published=published)
 
 

@@ -1,5 +1,6 @@
 """`lockgate install` and `lockgate uninstall`."""
 
+import asyncio
 from pathlib import Path
 from typing import Annotated
 
@@ -79,7 +80,7 @@ async def uninstall(host: Host, dry_run: DryRun = False) -> None:
         # Every file is read before any is written.
         takeovers = [Takeover(editor, path, receipt) for path, receipt in mine.items()]
         for one in takeovers:
-            _restore(one, dry_run)
+            await asyncio.to_thread(_restore, one, dry_run)
             if not dry_run:
                 config = ConfigDraft(Path(one.receipt.config))
                 for taken in one.receipt.tables:

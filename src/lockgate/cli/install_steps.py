@@ -4,6 +4,7 @@ An editor never loses a tool: its file changes last, and gives up only the serve
 approved and that connected through Lockgate, to an entry that the editor will start.
 """
 
+import asyncio
 import json
 import os
 from collections.abc import Mapping
@@ -64,7 +65,7 @@ class Install:
         places = [(file.path, table) for file in files for table in file.tables]
         empty = not any(table.lockgate or _has_servers(table) for _, table in places)
         if empty and not names and editor.id not in core.agents:
-            names = list(self._draft.settings.servers)
+            names = self._users_servers()
         home = takeover.home_table(editor, files) if names or empty else None
         for place in [*places, home] if home and home not in places else places:
             path, table = place
@@ -141,7 +142,8 @@ class Install:
                 takeovers[one.path] = Takeover(self._editor, one.path, receipt)
                 self._drop_changed(one.path)
             if one.moving or one.wanted:
-                self._replace(one, takeovers[one.path], consent)
+                # Editing a file of megabytes would hold up the store's own timers.
+                await asyncio.to_thread(self._replace, one, takeovers[one.path], consent)
         if self._dry_run:
             output.line(self._draft.diff() or "lockgate.toml would stay as it is.")
             return
@@ -161,6 +163,16 @@ class Install:
         title = self._editor.title
         output.line(f"Restart {title}." if changed else "The editor's files are as they were.")
 
+    def _users_servers(self) -> list[str]:
+        """All in the user's file, but those that were moved there for projects alone."""
+        settings = self._draft.settings
+        local = {it.agent for one in self._receipts.values() for it in one.tables if it.project}
+        theirs = {n for name, it in settings.agents.items() if name in local for n in it.servers}
+        theirs -= {
+            n for name, it in settings.agents.items() if name not in local for n in it.servers
+        }
+        return [name for name in settings.servers if name not in theirs]
+
     def _installed(self, path: Path, table: Table) -> Taken | None:
         if not (receipt := self._receipts.get(str(path))):
             return None
@@ -176,7 +188,7 @@ class Install:
         agents = {taken.agent for it in self._receipts.values() for taken in it.tables}
         agents |= {it.taken.agent for it in self._lists}
         entry, agent = takeover.new_names(self._editor, path, table, entries, agents)
-        return Taken(table.keys, entry, agent, own_agent=agent not in self._core.agents)
+        return Taken(table.keys, entry, agent, agent not in self._core.agents, table.project)
 
     def _replace(self, one: _List, file: Takeover, consent: Consent | None) -> None:
         draft, taken, config = self._draft, one.taken, self._core.config

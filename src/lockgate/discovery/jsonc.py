@@ -4,6 +4,7 @@ Comments and trailing commas are blanked with spaces, so every offset in the bla
 right in the original: errors get the true line and column, and an edit touches only its member.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ class _Member(NamedTuple):
 
 def loads(text: str) -> Any:
     """Raises ValueError, with the line and column. A file of only comments is an empty object."""
-    plain = _plain(text)
+    plain = _blanked(text)[1]
     try:
         return json.loads(plain) if plain.strip() else {}
     except json.JSONDecodeError as error:
@@ -42,8 +43,7 @@ def at(value: Any, path: Sequence[str]) -> Any:
 
 def cut(text: str, path: Sequence[str], keys: Sequence[str]) -> tuple[str, dict[str, str]]:
     """Remove members of the object at `path`. Returns the rest, and each value's own text."""
-    uncommented = _blank(_COMMENT, text)
-    plain = _blank(_TRAILING_COMMA, uncommented)
+    uncommented, plain = _blanked(text)
     opening, rest = _descend(plain, path)
     members = list(_members(plain, opening)) if not rest else []
     taken, spans = {}, []
@@ -69,14 +69,16 @@ def cut(text: str, path: Sequence[str], keys: Sequence[str]) -> tuple[str, dict[
 def put(text: str, path: Sequence[str], key: str, value: Any, *, raw: bool = False) -> str:
     """Set a member of the object at `path`, which is made if need be. `raw`: `value` is text."""
     newline = "\r\n" if "\r\n" in text else "\n"
-    if not _plain(text).strip():
+    uncommented, plain = _blanked(text)
+    if not plain.strip():
         text += f"{newline if text.strip() else ''}{{}}{newline}"
-    text = cut(text, path, [key])[0]
-    plain = _plain(text)
+        return put(text, path, key, value, raw=raw)
     opening, rest = _descend(plain, path)
     if rest:
         return put(put(text, path[: -len(rest)], rest[0], {}), path, key, value, raw=raw)
     members = list(_members(plain, opening))
+    if any(member.key == key for member in members):
+        return put(cut(text, path, [key])[0], path, key, value, raw=raw)
     closing = plain.index("}", members[-1].end if members else opening)
     first_indent = re.search(r'^([ \t]+)"', plain, re.MULTILINE)
     step = first_indent[1] if first_indent else "  "
@@ -88,15 +90,20 @@ def put(text: str, path: Sequence[str], key: str, value: Any, *, raw: bool = Fal
     tail = text[len(head) :] if "\n" in text[len(head) : closing] else None
     if members:
         end = members[-1].end
-        if _comma_after(_blank(_COMMENT, text), end) is None:
+        if _comma_after(uncommented, end) is None:
             head = f"{head[:end]},{head[end:]}"
         else:
             member += ","
     return head + member + (tail or newline + outer + text[closing:])
 
 
-def _plain(text: str) -> str:
-    return _blank(_TRAILING_COMMA, _blank(_COMMENT, text))
+def _blanked(text: str) -> tuple[str, str]:
+    """The text without its comments, and that without its trailing commas."""
+    with contextlib.suppress(ValueError):  # The large files are plain, and this is far quicker.
+        json.loads(text)
+        return text, text
+    uncommented = _blank(_COMMENT, text)
+    return uncommented, _blank(_TRAILING_COMMA, uncommented)
 
 
 def _blank(pattern: re.Pattern[str], text: str) -> str:

@@ -75,6 +75,8 @@ def command(words: list[str]) -> Candidate:
     start = next((n for n, word in enumerate(words) if not re.match(r"\w+=", word)), len(words))
     if start == len(words):
         raise _unusable("There is no command")
+    if re.match(r"(claude|codex|gemini|opencode) mcp add|code --add-mcp", " ".join(words[start:])):
+        raise _unusable(f"That adds a server to {words[start]}. Give only its command, URL or JSON")
     env = dict(word.split("=", 1) for word in words[:start])
     return _servers({"command": words[start:], "env": env}, "the command line")[0]
 

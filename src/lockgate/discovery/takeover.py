@@ -44,6 +44,7 @@ class Taken(Struct):
     entry: str  # The name of Lockgate's entry in it.
     agent: str
     own_agent: bool  # Made by `install`, and so for `uninstall` to remove.
+    project: str | None = None
     servers: dict[str, str] = {}  # Each entry that was moved, as the file spelled it.
 
 
@@ -177,12 +178,11 @@ class Takeover:
             names = [*names, taken.entry]  # One that was there before comes back too.
         taken.servers |= self._cut(taken.keys, names)
         if is_new or self.entry(taken) != entry:
-            self._cut(taken.keys, [taken.entry])
-            text = self.draft.text
             if self._toml:
-                self.draft.text = edit.toml_put(text, (*taken.keys, taken.entry), entry)
+                self._cut(taken.keys, [taken.entry])
+                self.draft.text = edit.toml_put(self.draft.text, (*taken.keys, taken.entry), entry)
             else:
-                self.draft.text = jsonc.put(text, taken.keys, taken.entry, entry)
+                self.draft.text = jsonc.put(self.draft.text, taken.keys, taken.entry, entry)
         self.receipt.written = _digest(self.draft.text)
 
     def undo(self) -> list[str]:
