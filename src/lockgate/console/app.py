@@ -9,7 +9,6 @@
 
 import hmac
 from collections.abc import Awaitable, Callable, MutableMapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starlette.applications import Starlette
@@ -48,8 +47,7 @@ class Console:
         self.core = core = app.core
         self.identifier = app.identifier
         self.keys = ApiKeys(core.store, core.audit)
-        self.templates = text.environment()
-        static = StaticFiles(directory=Path(__file__).with_name("static"))
+        static = StaticFiles(directory=text.STATIC)
         routes: list[BaseRoute] = [Mount("/console/static", static)]
         for it in ROUTES:
             routes.append(HttpRoute(f"/console{it.path}", self._endpoint(it), methods=[it.verb]))
@@ -60,7 +58,7 @@ class Console:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
-                headers["Cache-Control"] = "no-cache" if "etag" in headers else "no-store"
+                headers["Cache-Control"] = "max-age=3600" if "etag" in headers else "no-store"
             await send(message)
 
         await self._app(scope, receive, guarded)
@@ -75,9 +73,7 @@ class Console:
                 return await self._serve(route, visit)
             except LockgateError as error:
                 visit.problem = error
-                return await visit.page(
-                    "problem" if visit.signed_in else "entrance", provider=False
-                )
+                return await (visit.page("problem") if visit.signed_in else entrance.show(visit))
 
         return endpoint
 
@@ -86,7 +82,9 @@ class Console:
         if route.role != "anyone" and not visit.signed_in:
             return entrance.turn_away(visit)
         if route.role == "admin" and not visit.person.admin:
-            raise LockgateError("forbidden", "This is for admins", remedy="Ask one of yours.")
+            raise LockgateError(
+                "console_forbidden", "This is for admins", remedy="Ask one of yours."
+            )
         if route.verb == "POST":
             fields = 4 * self.core.config.limits.tools_per_server
             visit.form = await visit.request.form(max_files=0, max_fields=fields)

@@ -4,11 +4,13 @@ Every string that a template prints is escaped and has its hidden characters spe
 template uses `safe`, and no code here makes Markup.
 """
 
+import functools
 import hashlib
 import json
 import math
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -18,6 +20,7 @@ from lockgate.policy import forms
 from lockgate.protocol.text import visible
 from lockgate.protocol.wire import Json
 
+STATIC = Path(__file__).with_name("static")
 _MOST_CHARACTERS = 20_000
 
 
@@ -66,6 +69,7 @@ def _shown(value: Any) -> Any:
     return "" if value is None else value
 
 
+@functools.cache
 def environment() -> jinja2.Environment:
     made = jinja2.Environment(
         loader=jinja2.PackageLoader("lockgate.console"),
@@ -76,6 +80,9 @@ def environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    # In the static files' URLs, so that browsers can keep them and still get a new release's.
+    assets = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
+    made.globals["assets"] = hashlib.sha256(assets).hexdigest()[:8]
     made.filters |= {
         "arguments": forms.show,
         "compact": lambda value: json.dumps(value, ensure_ascii=False),

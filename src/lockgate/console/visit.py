@@ -1,5 +1,6 @@
 """One request, as a page sees it: who asks, what they sent, and the ways to answer."""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from starlette.datastructures import FormData
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from lockgate.console import text
 from lockgate.console.sessions import Person
 from lockgate.host import approvals
 from lockgate.host.core import Core
@@ -24,7 +26,12 @@ T = TypeVar("T")
 
 PAGE_SIZE = 100
 _FLASH_SECONDS = 60
-_STATUSES = {"page_unknown": 404, "forbidden": 403, "form_expired": 403, "link_invalid": 403}
+_STATUSES = {
+    "page_unknown": 404,
+    "console_forbidden": 403,
+    "form_expired": 403,
+    "link_invalid": 403,
+}
 
 
 @dataclass(frozen=True)
@@ -64,8 +71,7 @@ class Visit:
         return self.request.query_params.get(name, "").strip() or default
 
     def number(self, name: str) -> int | None:
-        text = self.query(name)
-        return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+        return int(digits[0]) if (digits := re.fullmatch("[0-9]{1,18}", self.query(name))) else None
 
     def field(self, name: str) -> str:
         return str(self.form.get(name, "")).replace("\r\n", "\n").strip()
@@ -155,10 +161,12 @@ class Visit:
         if self.signed_in and not isinstance(self.problem, StoreUnavailable):
             waiting = len(await approvals.waiting(self.core, self.person.only))
         flash = self.unseal("flash", self.cookie("flash"), str)
-        html = self.console.templates.get_template(f"{template}.html").render(
-            values, visit=self, url=self.url, flash=flash, waiting_count=waiting
+        html = (
+            text.environment()
+            .get_template(f"{template}.html")
+            .render(values, visit=self, url=self.url, flash=flash, waiting_count=waiting)
         )
-        response = HTMLResponse(html, _status(self.problem))
+        response = HTMLResponse(html.encode(errors="replace"), _status(self.problem))
         if flash and "lockgate-peek" not in self.request.headers:  # Our script shows no message.
             self.set_cookie(response, "flash", "", 0)
         return response

@@ -22,6 +22,8 @@ def pinned_entry(entry: Entry) -> Json:
     """An entry's templates as a pin holds them. A secret that is written out is hidden."""
     fields: Json = msgspec.json.decode(msgspec.json.encode(entry))
     fields.pop("enabled", None)
+    if not fields.get("oauth"):  # An empty table says the same as none.
+        fields.pop("oauth", None)
     for table in ("env", "headers", "oauth"):
         for name, value in fields.get(table, {}).items():
             if looks_secret(name) and type(value) is str and not variables(value):

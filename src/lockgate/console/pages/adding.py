@@ -25,6 +25,7 @@ _Answers = dict[str, str]
 _Auth = Literal["auto", "none", "header", "oauth", "client_credentials"]
 _Transport = Literal["auto", "http", "sse"]
 _LABELS: tuple[Label, ...] = ("private", "untrusted", "egress")
+_HEADER_VALUE = Input("header_value", secret=True)
 _RESULTS = 30  # From each registry.
 
 
@@ -121,9 +122,11 @@ def _typed(visit: Visit) -> dict[str, str]:
 
 
 def _header(entry: Entry) -> str:
-    """The header that the form calls the credential."""
-    secret = (k for k, v in entry.headers.items() if looks_secret(k) or "${secret:" in v)
-    return next(secret, "")
+    """The header that the form calls the credential, if that is the entry's method."""
+    for name, value in entry.headers.items() if entry.auth in (None, "none") else ():
+        if (looks_secret(name) or "${secret:" in value) and not inputs_in(value):
+            return name
+    return ""
 
 
 def _values(entry: Entry) -> dict[str, str]:
@@ -132,7 +135,7 @@ def _values(entry: Entry) -> dict[str, str]:
     switches = {"enabled": entry.enabled, "per_user": entry.per_user, "http": entry.allow_http}
     return {
         "transport": entry.transport,
-        "auth": "header" if header and entry.auth in (None, "none") else entry.auth or "auto",
+        "auth": "header" if header else entry.auth or "auto",
         "header": header,
         "scopes": " ".join(oauth.scopes),
         "policy": entry.policy,
@@ -146,58 +149,57 @@ def _filled(visit: Visit, candidate: Candidate, *, enabled: bool) -> tuple[Candi
     """The candidate as the form has changed it, and the answers to its inputs."""
     assert candidate.form
     entry = replace(
-        candidate.form,
+        _remote(visit, candidate.form) if candidate.form.url else candidate.form,
         enabled=enabled,
         per_user="per_user" in visit.form,
         policy=visit.choice("policy", Policy),
         labels=tuple(label for label in _LABELS if label in visit.form),
     )
-    inputs = list(candidate.inputs)
-    answers = {it.name: visit.field(f"input-{text.handle(it.name)}") for it in inputs}
-
-    def secret(field: str, name: str, kept: str | None) -> str | None:
-        if not visit.field(field):
-            return kept
-        inputs.append(Input(name, secret=True))
-        answers[name] = visit.field(field)
-        return placeholder(name)
-
-    if entry.url:
-        auth: _Auth = visit.choice("auth", _Auth)
-        headers = dict(entry.headers)
-        old = headers.pop(_header(entry), None)
-        if auth == "header":
-            name = visit.field("header") or "Authorization"
-            kept = old if name == _header(entry) else None
-            if not (value := secret("header_value", "header-value", kept)):
-                raise ConfigError("input_invalid", f"The header {name} needs a value")
-            headers[name] = value
-        oauth = OAuth()
-        if auth in ("auto", "oauth", "client_credentials"):
-            client, issuer = (escape(visit.field(it)) or None for it in ("client_id", "issuer"))
-            # A saved secret goes only where it went before.
-            same = (client, issuer) == (entry.oauth.client_id, entry.oauth.issuer)
-            kept = entry.oauth.client_secret if same else None
-            oauth = replace(
-                entry.oauth,
-                client_id=client,
-                issuer=issuer,
-                client_secret=client and secret("client_secret", "client-secret", kept),
-                scopes=tuple(visit.field("scopes").split()),
-            )
-        if auth == "client_credentials" and not oauth.client_secret:
-            raise ConfigError("input_invalid", "Client credentials need a client id and a secret")
-        entry = replace(
-            entry,
-            transport=visit.choice("transport", _Transport),
-            auth=None if auth == "auto" else "none" if auth == "header" else auth,
-            headers=headers,
-            oauth=oauth,
-            allow_http="http" in visit.form,
-        )
+    typed = {it: visit.field(f"input-{text.handle(it.name)}") for it in candidate.inputs}
+    typed[_HEADER_VALUE] = visit.field(_HEADER_VALUE.name)
     used = {name for _, template in templates(entry) for name in inputs_in(template)}
-    candidate = replace(candidate, form=entry, inputs=tuple(it for it in inputs if it.name in used))
-    answers = {name: value for name, value in answers.items() if value and name in used}
+    candidate = replace(candidate, form=entry, inputs=tuple(it for it in typed if it.name in used))
+    answers = {it.name: typed[it] for it in candidate.inputs if typed[it]}
     if missing := [it.name for it in candidate.missing if it.name not in answers]:
         raise ConfigError("input_invalid", f"{missing[0]} needs a value")
     return candidate, answers
+
+
+def _remote(visit: Visit, entry: Entry) -> Entry:
+    method: _Auth = visit.choice("auth", _Auth)
+    headers, oauth = dict(entry.headers), OAuth()
+    saved = headers.pop(_header(entry), None)
+    if method == "header":
+        name = visit.field("header") or "Authorization"
+        if visit.field(_HEADER_VALUE.name):
+            headers[name] = placeholder(_HEADER_VALUE.name)
+        elif saved and name == _header(entry):
+            headers[name] = saved
+        else:
+            raise ConfigError("input_invalid", f"The header {name} needs a value")
+        auth = entry.auth if saved else "none"
+    else:
+        auth = None if method == "auto" else method
+    if method not in ("none", "header"):
+        client, issuer = (escape(visit.field(name)) or None for name in ("client_id", "issuer"))
+        # A saved secret goes only where it went before.
+        same = (client, issuer) == (entry.oauth.client_id, entry.oauth.issuer)
+        kept = entry.oauth.client_secret if same else None
+        secret = escape(visit.field("client_secret")) or kept
+        oauth = replace(
+            entry.oauth,
+            client_id=client,
+            client_secret=client and secret,
+            issuer=issuer,
+            scopes=tuple(visit.field("scopes").split()),
+        )
+    if method == "client_credentials" and not oauth.client_secret:
+        raise ConfigError("input_invalid", "Client credentials need a client id and a secret")
+    return replace(
+        entry,
+        transport=visit.choice("transport", _Transport),
+        auth=auth,
+        headers=headers,
+        oauth=oauth,
+        allow_http="http" in visit.form,
+    )

@@ -89,5 +89,5 @@ def _invited(visit: Visit) -> Server:
         remedy = "Make the call again for a new one."
         raise LockgateError("link_invalid", "This link has expired", remedy=remedy)
     if ticket.user != visit.user or not (server.entry.per_user or visit.person.admin):
-        raise LockgateError("forbidden", "This link is for somebody else")
+        raise LockgateError("console_forbidden", "This link is for somebody else")
     return server

@@ -58,7 +58,7 @@ async def from_provider(visit: Visit) -> Response:
     session = await openid.finish(core, await _provider(visit), attempt, answer)
     if sessions.person(session, core.config.settings.identity) is None:
         problem = f"{session.name} is in no group that may use this console"
-        raise LockgateError("forbidden", problem, remedy="Ask an admin.")
+        raise LockgateError("console_forbidden", problem, remedy="Ask an admin.")
     assert attempt
     response = await _admit(visit, session, attempt.onward)
     visit.set_cookie(response, "attempt", "", 0)

@@ -40,9 +40,17 @@ class Item(NamedTuple):
 async def show(visit: Visit) -> Response:
     core, server = visit.core, servers.as_shown(visit)
     admin.require_unlocked(core)
-    if not (server.usable or visit.field("despite")) and await _is_signed(visit, server):
-        return visit.redirect(f"/servers/{server.key}", "A trusted publisher signed this server.")
-    return await _page(visit, await _inspect(visit, server))
+    signed_page = visit.redirect(
+        f"/servers/{server.key}", "A trusted publisher signed this server."
+    )
+    if await _is_signed(visit, server):
+        return signed_page
+    inspection = await _inspect(visit, server)
+    if await signed.add_certificate(core, inspection, visit.user) and await _is_signed(
+        visit, server
+    ):
+        return signed_page
+    return await _page(visit, inspection)
 
 
 async def approve(visit: Visit) -> Response:
@@ -71,10 +79,12 @@ async def deny(visit: Visit) -> Response:
 
 
 async def _is_signed(visit: Visit, server: Server) -> bool:
+    if visit.field("despite") == "signature":
+        return False
     try:
         return await signed.adopt(visit.core, server, visit.user) is not None
     except LockgateError as error:
-        if error.code.startswith("signature_"):
+        if signed.bars_review(server, error):
             raise
         return False  # Inspecting will meet the same fault, or get past it.
 

@@ -80,9 +80,7 @@ async def show(visit: Visit) -> Response:
         server=server,
         it=next(it for it in core.status(Caller(user=visit.user)) if it["name"] == server.name),
         entry=_entry_digest(visit, server),
-        facts=core.masker.value(list(map(list, facts(server, core.servers.secrets))))
-        if target
-        else [],
+        facts=_facts(visit, server),
         hints=hints.entry(server.entry),
         differences=diff.words(pin.entry, state.pinned_entry(server.entry))
         if pin and differs
@@ -166,6 +164,13 @@ def as_shown(visit: Visit) -> Server:
 
 def _entry_digest(visit: Visit, server: Server) -> str:
     return visit.core.store.digest(wire.dumps([state.pinned_entry(server.entry), server.launch]))
+
+
+def _facts(visit: Visit, server: Server) -> list[tuple[str, str]]:
+    """All of them while there is something to agree to, and after that what the page lacks."""
+    known = facts(server, visit.core.servers.secrets) if server.target else ()
+    settled = ("origin", "sends", "tools") if server.usable else ()
+    return [(label, visit.core.masker.text(it)) for label, it in known if label not in settled]
 
 
 def _tools(server: Server, user: str) -> list[Tool]:

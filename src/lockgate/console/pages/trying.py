@@ -98,7 +98,7 @@ def _arguments(visit: Visit, item: Item) -> Json:
 
 def _answers(visit: Visit) -> Json:
     round, action = visit.carried("round", Round), visit.field("action")
-    answers: Json = dict.fromkeys(round.questions, {"action": "decline"})  # noqa: RUF024
+    answers: Json = {key: {"action": "decline"} for key in round.questions}
     for (key, params), form in zip(round.questions.items(), round.forms, strict=True):
         if action == "remember":
             answers[key] = {"action": "accept", "content": {it.name: True for it in form}}
