@@ -54,3 +54,20 @@ async def test_a_broken_edit_keeps_the_last_good_config_and_says_so(project, fak
         assert await client.text("old_echo", {"text": "still"}) == "still"
         project.write(servers={"old": fake.entry()})
         await eventually(lambda: served.core.config_problem is None)
+
+
+async def test_a_link_that_is_pointed_elsewhere_keeps_its_approvals(project, fake, tmp_path):
+    """As Kubernetes updates a ConfigMap."""
+
+    def publish(version, text):
+        (target := tmp_path / version).write_text(text)
+        (link := tmp_path / "link").symlink_to(target)
+        link.replace(project.config)
+
+    publish("first", text := project.config.read_text())
+    async with project.gateway() as served, served.client() as client:
+        publish("second", f"{text}\n[agents.one]\n")
+        await eventually(lambda: "one" in served.core.agents)
+        assert await client.text("old_echo", {"text": "still"}) == "still"
+    (await project.acli("add", "--name", "new", "--", *fake.command)).ok()
+    assert "[servers.new]" in (tmp_path / "second").read_text()

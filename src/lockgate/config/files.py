@@ -63,12 +63,11 @@ class Config:
 def locate(explicit: Path | None, folder: Path) -> tuple[Path, Path | None]:
     """The main file and the project's, for a program started in `folder`."""
     if explicit:
-        return (folder / explicit).resolve(), None
-    main = user_file().resolve()
+        return _in_real_folder(folder / explicit), None
+    main = _in_real_folder(user_file())
     found = (parent / FILE_NAME for parent in (folder, *folder.parents))
-    # Only the folder is resolved: a link must not borrow the approvals of the file it points to.
-    project = next((path.parent.resolve() / FILE_NAME for path in found if path.is_file()), None)
-    return main, project if project and project.resolve() != main else None
+    project = next((_in_real_folder(path) for path in found if path.is_file()), None)
+    return main, project if project and project.resolve() != main.resolve() else None
 
 
 def load(explicit: Path | None = None, folder: Path | None = None) -> Config:
@@ -127,6 +126,12 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     if "\0" in text:
         raise invalid(str(path), f"it holds NUL characters. {_SAVE_AS}")
     return text
+
+
+def _in_real_folder(path: Path) -> Path:
+    """Approvals belong to this path. A link must not borrow those of the file that it points to,
+    nor lose its own when it is pointed elsewhere, as a ConfigMap's is at each update."""
+    return path.parent.resolve() / path.name
 
 
 def _read(path: Path) -> Settings:
