@@ -19,7 +19,6 @@ MAX_TOOLS = 40
 MAX_TOKENS = 10_000
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-_ALTERED = re.compile(r"[^A-Za-z0-9_-]")
 _SNAKE_CASE = re.compile(r"[a-z][a-z0-9]*(?:_[a-z0-9]+)*")
 _FILLER = frozenset(("a", "an", "the", "this", "tool", "to", "of", "for", "function", "that"))
 _LIMIT = re.compile(
@@ -79,7 +78,8 @@ def _name(name: str, prefix: str, style: Names) -> Faults:
         yield "name-style", "The name is a single word"
     elif VERBS.isdisjoint(words(name)):
         yield "name-style", "The name holds none of the common verbs"
-    legal, lead = (_ALTERED.sub("_", it) for it in (name, prefix))  # Only length is in question.
+    # Only length is in question.
+    legal, lead = (names.ILLEGAL.sub("_", it) for it in (name, prefix))
     (exported,) = names.export([(lead, lead, legal)], style).values()
     if not exported.endswith(legal):
         yield "name-length", f"After the prefix {prefix!r} it is cut to {exported}"

@@ -19,6 +19,7 @@ from lockgate.config.files import read_text
 from lockgate.model.entry import Entry
 from lockgate.model.server import Declared, Target
 from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.headers import HEADER_NAME
 
 _VARIABLE = re.compile(  # Looking ahead for the closing brace keeps it linear.
     r"\$\$\{|\$\{(?=[^{}]*+\})(?:(env|secret|file):(?!-))?([^{}]+?)(?::-([^{}]*))?\}"
@@ -28,8 +29,9 @@ _SECRET_NAME = re.compile(
     r"|(?:^|[_.-])(?:key|pat|pass|auth|dsn)(?:$|[_.-])",
     re.IGNORECASE,
 )
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
+_OAUTH_TEMPLATES = ("client_id", "client_secret", "issuer", "private_key")
+# What comes before the password in a URL, and the password.
+URL_PASSWORD = re.compile(r"(://[^/:@\s]*+:)([^/@\s]++)(?=@)")
 
 
 def looks_secret(name: str) -> bool:
@@ -62,9 +64,6 @@ def templates(entry: Entry) -> Iterator[tuple[str, str]]:
             yield f"oauth.{name}", value
 
 
-_OAUTH_TEMPLATES = ("client_id", "client_secret", "issuer", "private_key")
-
-
 class Expander:
     """Expands templates, and notes which values are secrets."""
 
@@ -80,7 +79,7 @@ class Expander:
         text = _VARIABLE.sub(lambda match: self._value(match, secret), template)
         if "\0" in text:
             raise ConfigError("config_invalid", "A value holds a NUL character", stage="locate")
-        self.secrets.update(_URL_PASSWORD.findall(text))
+        self.secrets.update(password for _, password in URL_PASSWORD.findall(text))
         if secret and (words := text.split()):
             # In "Bearer TOKEN" and its like, the token is a secret by itself.
             self.secrets.update((text.strip(), words[-1] if len(words) == 2 else text))
@@ -122,7 +121,7 @@ def resolve(declared: Declared, secrets: Mapping[str, str], *, redact: bool = Fa
     env |= entry.env
     headers = {k: expand(v, secret=looks_secret(k)).strip() for k, v in entry.headers.items()}
     for name, value in headers.items():
-        if not _HEADER_NAME.fullmatch(name) or not value.replace("\t", " ").isprintable():
+        if not HEADER_NAME.fullmatch(name) or not value.replace("\t", " ").isprintable():
             problem = f"The header {name!r} holds a character that a header cannot carry"
             raise ConfigError("config_invalid", problem, stage="locate")
     oauth = {

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import structs
 
-from lockgate.config.variables import Expander, escape, looks_secret, variables
+from lockgate.config.variables import URL_PASSWORD, Expander, escape, looks_secret, variables
 from lockgate.model.entry import Entry, OAuth
 
 # Takes a hint at the secret's purpose and its value; gives the template that stands for it.
@@ -23,7 +23,6 @@ _WORD = r"[\w.~+/=:@%-]+"
 _ASSIGNMENT = re.compile(
     rf"(--[\w.-]++=)(\S+)|([\w.-]++(?:=|:(?!//) ?))((?:Bearer |Basic )?{_WORD})"
 )
-_PASSWORD = re.compile(r"(://[^/:@\s]*+:)([^/@\s]++)(?=@)")
 # Each _IN_ pattern gives what comes before a value, the value's name, and the value.
 _IN_QUERY = re.compile(r"([?&]([\w.-]++)=)([^&#\s]+)")
 _IN_JSON = re.compile(rf'("([\w.-]++)"\s*+:\s*+")((?:Bearer |Basic )?{_WORD})(?=")')
@@ -83,7 +82,7 @@ class _Extractor:
             return _IN_CONNECTION_STRING.sub(self._member, template)
         if not re.fullmatch(r"\S+", template):
             return template
-        template = _PASSWORD.sub(lambda m: m[1] + self.whole(f"{hint}-password", m[2]), template)
+        template = URL_PASSWORD.sub(lambda m: m[1] + self.whole(f"{hint}-password", m[2]), template)
         return _IN_QUERY.sub(self._member, template)
 
     def _member(self, match: re.Match[str]) -> str:

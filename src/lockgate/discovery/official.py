@@ -10,8 +10,8 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from lockgate.protocol.errors import ServerError
+from lockgate.protocol.versions import CARD_SCHEMA
 
-CARD_SCHEMA = "https://static.modelcontextprotocol.io/schemas/v1/server-card.schema.json"
 CARD_TYPE = "application/mcp-server-card+json"
 
 T = TypeVar("T")

@@ -30,6 +30,7 @@ from lockgate.discovery.official import (
 )
 from lockgate.model.candidate import Candidate, Input, Source, input_name, inputs_in, placeholder
 from lockgate.model.entry import Entry
+from lockgate.protocol.headers import HEADER_NAME
 from lockgate.protocol.wire import Json
 
 Words = tuple[str, ...]  # One argument: a value, a flag, or a flag and its value.
@@ -77,7 +78,6 @@ _RUNNERS = {
 _DOCKER = ("docker", "run", "-i", "--rm")
 _IMAGE = re.compile(r"(\w[\w.-]*(?::\d+)?/)?\w[\w./-]*(?P<tag>:\w[\w.-]*)?(?P<digest>@\w+:\w+)?")
 _VARIABLE = re.compile(r"\{([^{}]+)\}")
-_HEADER = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 def from_server_json(document: Json, source: Source, *, public: bool = False) -> list[Candidate]:
@@ -112,7 +112,7 @@ def about(server: About, source: Source, via: str = "", problem: str | None = No
 def with_remote(found: Candidate, remote: Remote) -> Candidate:
     form = _Form()
     try:
-        if bad := [one.name for one in remote.headers if not _HEADER.fullmatch(one.name)]:
+        if bad := [one.name for one in remote.headers if not HEADER_NAME.fullmatch(one.name)]:
             raise ValueError(f"{bad[0]!r} is not a header's name")
         # An optional variable can be left out of a path or a query, but not out of the host.
         in_host = set(_VARIABLE.findall(remote.url.split("://", 1)[-1].partition("/")[0]))

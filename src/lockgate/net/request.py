@@ -1,12 +1,12 @@
 """A request as bytes."""
 
 import functools
-import re
 from collections.abc import Mapping
 
 from lockgate.net.proxies import Proxy
 from lockgate.net.urls import Url
 from lockgate.protocol.errors import ServerError
+from lockgate.protocol.headers import HEADER_NAME
 from lockgate.protocol.identity import __version__
 
 # Some servers hold back a compressed event stream, so only whole documents are asked for zipped.
@@ -15,7 +15,6 @@ _DEFAULTS = {
     "accept-encoding": "Accept-Encoding: identity",
 }
 _FRAMING = ("content-length", "transfer-encoding", "te", "connection", "upgrade", "expect")
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.1.
 
 
 def encode(
@@ -41,7 +40,7 @@ def encode(
 
 @functools.lru_cache(maxsize=256)
 def _key(name: str) -> str | None:
-    return name.lower() if _TOKEN.fullmatch(name) else None
+    return name.lower() if HEADER_NAME.fullmatch(name) else None
 
 
 def _invalid(problem: str, url: Url) -> ServerError:

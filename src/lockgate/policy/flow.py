@@ -4,8 +4,6 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-READ_LABELS = frozenset({"private", "untrusted"})
-
 
 class Flow(Struct, frozen=True):
     """What a run has read. It only ever grows."""

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable
 from lockgate.config.schema import Names
 from lockgate.protocol import wire
 
-_ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
+ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST = 64  # What model APIs accept.
 _SHORT = 48  # Leaves room for the prefix that an editor adds.
 _HASH_DIGITS = (0, 8, 40)  # Each is tried when the one before it is contested.
@@ -51,11 +51,11 @@ def _plain(prefix: str, name: str, style: Names) -> tuple[str, int]:
 
 
 def _fits(name: str, limit: int) -> bool:
-    return 0 < len(name) <= limit and not _ILLEGAL.search(name)
+    return 0 < len(name) <= limit and not ILLEGAL.search(name)
 
 
 def _spell(key: Key, name: str, limit: int, digits: int) -> str:
     if not digits:
         return name
     suffix = hashlib.sha256(wire.dumps(key)).hexdigest()[:digits]
-    return f"{_ILLEGAL.sub('_', name[: limit - digits - 1])}_{suffix}"
+    return f"{ILLEGAL.sub('_', name[: limit - digits - 1])}_{suffix}"

@@ -11,6 +11,8 @@ from lockgate.protocol.wire import Json
 # Each mirrored argument of a tool: its header's name, and its path in the arguments.
 ParamHeaders = tuple[tuple[str, tuple[str, ...]], ...]
 
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.1.
+
 _NAME_FIELD = {
     "tools/call": "name",
     "prompts/get": "name",
@@ -19,7 +21,6 @@ _NAME_FIELD = {
     "tasks/update": "taskId",
     "tasks/cancel": "taskId",
 }
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PLAIN = re.compile(r"(?:[!-~](?:[ -~]*[!-~])?)?")
 _PREFIX, _SUFFIX = "=?base64?", "?="
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
@@ -57,7 +58,7 @@ def declared(input_schema: Json) -> ParamHeaders:
         name = schema["x-mcp-header"]
         if not path:
             raise ValueError("x-mcp-header is on something other than a plain property")
-        if type(name) is not str or not _TOKEN.fullmatch(name):
+        if type(name) is not str or not HEADER_NAME.fullmatch(name):
             raise ValueError(f"x-mcp-header {name!r} is not a header name")
         if name.lower() in found:
             raise ValueError(f"x-mcp-header {name!r} is used twice")

@@ -9,7 +9,7 @@ from collections.abc import Collection
 _BLANK = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 )
-_UNUSUAL = re.compile(r"[^\n\t -~]")
+UNUSUAL = re.compile(r"[^\n\t -~]")  # Whatever may be hidden.
 
 
 def is_hidden(character: str) -> bool:
@@ -22,7 +22,7 @@ def is_hidden(character: str) -> bool:
 
 def visible(text: str) -> str:
     """The text with each hidden character spelled out, such as <U+202E>."""
-    return _UNUSUAL.sub(lambda m: f"<U+{ord(m[0]):04X}>" if is_hidden(m[0]) else m[0], text)
+    return UNUSUAL.sub(lambda m: f"<U+{ord(m[0]):04X}>" if is_hidden(m[0]) else m[0], text)
 
 
 def one_line(text: str) -> str:

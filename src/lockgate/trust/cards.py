@@ -4,9 +4,8 @@ import re
 from urllib.parse import urlsplit
 
 from lockgate.model.server import Handshake
+from lockgate.protocol.versions import CARD_SCHEMA
 from lockgate.protocol.wire import Json
-
-SCHEMA = "https://static.modelcontextprotocol.io/schemas/v1/server-card.schema.json"
 
 
 def plain(url: str, handshake: Handshake) -> Json:
@@ -21,7 +20,7 @@ def plain(url: str, handshake: Handshake) -> Json:
         "supportedProtocolVersions": list(handshake.supported_versions or [handshake.version]),
     }
     return {
-        "$schema": SCHEMA,
+        "$schema": CARD_SCHEMA,
         "name": f"{namespace[:99]}/{name[:100]}",
         "version": (info.get("version") or "0.0.0")[:255],
         "description": (info.get("description") or info.get("title") or name)[:100],

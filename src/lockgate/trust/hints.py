@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from lockgate.model.entry import Entry
-from lockgate.protocol.text import is_hidden, one_line
+from lockgate.protocol.text import UNUSUAL, is_hidden, one_line
 from lockgate.protocol.wire import Json
 from lockgate.trust import packages
 from lockgate.trust.diff import spell
@@ -68,7 +68,6 @@ _PHRASES = (
         ),
     ),
 )
-_UNUSUAL = re.compile(r"[^\n\t -~]")
 _PADDING = re.compile(r"\s{120}|\n(?:[ \t\r]{0,120}\n){9}")
 _TOOL_NAME = re.compile(r"[\w-]+(?:[./][\w-]+)*")
 _NOT_A_WORD = re.compile(r"[_./-]|[a-z][A-Z]")
@@ -126,7 +125,7 @@ def _strings(value: Any, path: _Path) -> Iterator[tuple[_Path, str, bool]]:
 
 
 def _disguises(text: str) -> Iterator[_Finding]:
-    hidden = (m for m in _UNUSUAL.finditer(text) if is_hidden(m[0]) and not _in_place(text, m))
+    hidden = (m for m in UNUSUAL.finditer(text) if is_hidden(m[0]) and not _in_place(text, m))
     if match := next(hidden, None):
         message = f"holds an invisible or direction-changing character, {one_line(match[0])}"
         yield "hidden_character", message, match.span()

@@ -16,12 +16,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from lockgate.config.variables import looks_secret, variables
+from lockgate.config.variables import URL_PASSWORD, looks_secret, variables
 from lockgate.model.entry import Entry
 from lockgate.protocol.wire import Json
 
 _FLAG = re.compile(r"--?[\w-]+")
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^/@\s]+)(?=@)")
 # NAME=value in a flag, a query or a connection string, or "Name: value" as a header is written.
 _ASSIGNED = re.compile(r"(?<![\w.{-])([\w.-]++)(?:=|: ?(?!//))")
 _VALUE = re.compile(r"(?:Bearer |Basic )?[^\s&;]*")
@@ -61,7 +60,7 @@ def _without_secrets(entry: Entry) -> Json:
 
 
 def _without_inline(text: str) -> str:
-    text = _URL_PASSWORD.sub(lambda match: match[1] + _fingerprint(match[2]), text)
+    text = URL_PASSWORD.sub(lambda match: match[1] + _fingerprint(match[2]), text)
     return "".join(_without_assigned(text))
 
 
