@@ -33,7 +33,7 @@ from lockgate.config.variables import Expander
 from lockgate.net import Net
 from lockgate.protocol import wire
 from lockgate.protocol.errors import RpcError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, at
 from lockgate.store import SECRETS, Store
 
 # A provider's users get names of their own, so that none can pose as "local" or a key's user.
@@ -204,12 +204,7 @@ def user_of(claims: Json, identity: Identity) -> str:
 
 def _claim(claims: Json, name: str) -> Any:
     """A claim by its name, else by a dotted path such as Keycloak's realm_access.roles."""
-    if name in claims:
-        return claims[name]
-    value: Any = claims
-    for part in name.split("."):
-        value = value.get(part) if type(value) is dict else None
-    return value
+    return claims[name] if name in claims else at(claims, name.split("."))
 
 
 def _strings(value: Any) -> list[str]:

@@ -8,7 +8,7 @@ from lockgate.policy.cost import size
 from lockgate.policy.masking import Masker
 from lockgate.protocol import errors, headers
 from lockgate.protocol.errors import RpcError, ServerError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object
 from lockgate.upstream import Connection, Exchange
 
 CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
@@ -64,7 +64,7 @@ async def _call(
         result = await connection.request("tools/call", params, exchange)
         if result.get("resultType") != "input_required":
             return result
-        asked = result["inputRequests"] if type(result.get("inputRequests")) is dict else {}
+        asked = as_object(result.get("inputRequests"))
         for question in asked.values():
             match question:
                 case {"method": "elicitation/create", "params": dict(form)}:

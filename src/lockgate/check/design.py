@@ -11,7 +11,7 @@ from lockgate.config.schema import Names
 from lockgate.model.pin import Definitions
 from lockgate.policy import names, schemas
 from lockgate.policy.cost import size
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list
 from lockgate.trust import hints
 
 MAX_TEXT = 4096
@@ -147,7 +147,7 @@ def _forms(schema: Any, root: Json) -> list[Json]:
         if type(form) is not dict or len(forms) > 64:  # References may form a cycle.
             continue
         for keyword in ("anyOf", "oneOf", "allOf"):
-            forms += form[keyword] if type(form.get(keyword)) is list else []
+            forms += as_list(form.get(keyword))
         match str(form.get("$ref")).split("/"):
             case ["#", section, name] if type(root.get(section)) is dict:
                 forms.append(root[section].get(name))

@@ -10,7 +10,7 @@ from lockgate.policy.cost import size, tokens
 from lockgate.policy.masking import Masker
 from lockgate.protocol import wire
 from lockgate.protocol.errors import RpcError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object, at
 
 WARN_TOKENS = 10_000
 CUT_BYTES = 64 * 1024  # By our estimate this comes before the other cut, at 25,000 tokens.
@@ -74,9 +74,7 @@ def judge_error(error: RpcError, masker: Masker) -> Faults:
 
 
 def judge_form(params: Json) -> Faults:
-    schema = params.get("requestedSchema")
-    fields = schema.get("properties") if type(schema) is dict else None
-    for name, field in fields.items() if type(fields) is dict else ():
+    for name, field in as_object(at(params, ("requestedSchema", "properties"))).items():
         if type(field) is dict and field.get("type") != "boolean" and "enum" not in field:
             labels = (name, str(field.get("title")), str(field.get("format")))
             if any(_SECRET_FIELD.search("_".join(words(label))) for label in labels):

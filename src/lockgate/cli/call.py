@@ -14,7 +14,7 @@ from lockgate.policy import shaping
 from lockgate.protocol import wire
 from lockgate.protocol.errors import INVALID_PARAMS, LockgateError, RpcError, TrustError
 from lockgate.protocol.text import suggestion
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list, as_object
 
 Arguments = Annotated[
     str, typer.Option("--args", metavar="JSON", help="The arguments as an object; - reads stdin.")
@@ -120,8 +120,9 @@ async def _request(core: Core, caller: Caller, method: str, params: Json, yes: b
         )
         if result.get("resultType") != "input_required":
             return result
-        ours, answers = CONSENT_KEY in _meta(result), {}
-        asker = None if ours else _meta(result).get(SERVER_KEY, "The server")
+        meta = as_object(result.get("_meta"))
+        ours, answers = CONSENT_KEY in meta, {}
+        asker = None if ours else meta.get(SERVER_KEY, "The server")
         for key, question in result.get("inputRequests", {}).items():
             if ours and yes:
                 answers[key] = {"action": "accept"}
@@ -174,8 +175,4 @@ def _text(content: Any, structured: Any = None) -> str:
 
 
 def _objects(value: Any) -> list[Json]:
-    return [item for item in value if type(item) is dict] if type(value) is list else []
-
-
-def _meta(result: Json) -> Json:
-    return result["_meta"] if type(result.get("_meta")) is dict else {}
+    return [item for item in as_list(value) if type(item) is dict]

@@ -6,7 +6,7 @@ from typing import Any
 from lockgate.cli import output, prompts
 from lockgate.policy import forms, schemas
 from lockgate.protocol.text import one_line
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list, as_object
 
 _OTHERWISE = "Run this on a terminal."
 _BOOLEANS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
@@ -26,11 +26,11 @@ async def elicit(params: Json, server: str | None) -> Json:
         return {"action": "decline"}
     if params.get("mode") == "url":
         return {"action": "accept"}
-    schema = _object(params.get("requestedSchema"))
-    required = schema["required"] if type(schema.get("required")) is list else []
+    schema = as_object(params.get("requestedSchema"))
+    required = as_list(schema.get("required"))
     content = {}
-    for name, field in _object(schema.get("properties")).items():
-        if (value := await _fill(name, _object(field), name in required)) is not None:
+    for name, field in as_object(schema.get("properties")).items():
+        if (value := await _fill(name, as_object(field), name in required)) is not None:
             content[name] = value
     return forms.with_defaults(params, {"action": "accept", "content": content})
 
@@ -61,7 +61,7 @@ def _hint(field: Json) -> str:
     if field.get("type") == "boolean":
         return "y/n"
     if field.get("type") == "array":
-        return f"any of {_hint(_object(field.get('items')))}, with commas between"
+        return f"any of {_hint(as_object(field.get('items')))}, with commas between"
     choices = field.get("enum") or field.get("oneOf") or field.get("anyOf")
     if type(choices) is not list:
         return ""
@@ -83,7 +83,3 @@ def _parse(typed: str, kind: Any) -> Any:
         except (ValueError, OverflowError):
             return typed
     return typed
-
-
-def _object(value: Any) -> Json:
-    return value if type(value) is dict else {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from lockgate.model.candidate import Claims
 from lockgate.model.server import Handshake
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list
 
 _CAPABILITIES = ("tools", "prompts", "resources", "logging", "completions")
 
@@ -14,11 +14,11 @@ def claims_of(document: Json, remote: Json | None = None) -> Claims:
     """From a card of any shape. `remote` is the endpoint meant, where the card lists several."""
     info = document.get("serverInfo")
     about = info if type(info) is dict else document
-    remotes = [remote] if remote else _list(document.get("remotes"))
+    remotes = [remote] if remote else as_list(document.get("remotes"))
     versions = [document.get("protocolVersion")]
     for part in (document, *remotes):
         if type(part) is dict:
-            versions += _list(part.get("supportedProtocolVersions"))
+            versions += as_list(part.get("supportedProtocolVersions"))
     # Where there is no `serverInfo`, only the official formats' `version` is the server's own.
     versioned = about is info or "remotes" in document
     return Claims(
@@ -63,7 +63,7 @@ def _differs(what: str, claimed: Any, live: Any) -> str:
 
 def _capabilities(declared: Any) -> dict[str, bool]:
     if type(declared) is not dict:
-        return {name: True for name in _CAPABILITIES if name in _list(declared)}
+        return {name: True for name in _CAPABILITIES if name in as_list(declared)}
     said = (name for name in _CAPABILITIES if declared.get(name) is not None)
     return {name: declared[name] is not False for name in said}
 
@@ -72,10 +72,6 @@ def _tools(declared: Any) -> tuple[str, ...] | None:
     if type(declared) is not list or declared == ["dynamic"]:
         return None
     return tuple(_text(tool.get("name") if type(tool) is dict else tool) for tool in declared)
-
-
-def _list(value: Any) -> list[Any]:
-    return value if type(value) is list else []
 
 
 def _text(value: Any) -> str:

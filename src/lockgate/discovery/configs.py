@@ -14,12 +14,11 @@ from lockgate.config.limits import FILE_SERVERS
 from lockgate.config.parse import document_of, invalid
 from lockgate.discovery import dialect, editors, jsonc
 from lockgate.discovery.editors import Editor, Keys
-from lockgate.discovery.jsonc import at
 from lockgate.discovery.switches import Switches
 from lockgate.model.candidate import Candidate, Source
 from lockgate.model.entry import Entry
 from lockgate.protocol.errors import LockgateError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object, at
 
 _CONNECTION_KEYS = ("command", "url", "serverUrl", "httpUrl")
 
@@ -140,8 +139,8 @@ def _tables(
             yield keys, source.project, servers
         elif servers is not None and keys != ("mcp",):
             raise invalid(source.place, f"`{'.'.join(keys)}` must be an object of servers by name")
-    projects = document.get("projects")  # Claude Code keeps private servers for each project.
-    for project in projects if type(projects) is dict else ():
+    # Claude Code keeps private servers for each project.
+    for project in as_object(document.get("projects")):
         keys = ("projects", project, "mcpServers")
         if type(servers := at(document, keys)) is dict and servers:
             yield keys, project, servers

@@ -19,7 +19,7 @@ from lockgate.config.variables import escape, looks_secret, templates
 from lockgate.discovery.editors import Editor
 from lockgate.model.candidate import Candidate, Input, Source, input_name, inputs_in, placeholder
 from lockgate.model.entry import Entry, OAuth, ToolRule
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list
 
 Scalar = str | bool | int | float | None
 
@@ -98,10 +98,10 @@ def is_disabled(raw: Any) -> bool:
 def declared_inputs(raw: Any) -> dict[str, Input]:
     """VS Code's `inputs`, by the name that their placeholders get."""
     inputs = {}
-    for one in raw if type(raw) is list else ():
+    for one in as_list(raw):
         if type(one) is dict and type(one.get("id")) is str:
             name, default, options = input_name(one["id"]), one.get("default"), one.get("options")
-            options = options if type(options) is list else []
+            options = as_list(options)
             inputs[name] = Input(
                 name,
                 description=str(one.get("description", "")),

@@ -16,7 +16,7 @@ from lockgate.discovery.claims import claims_of
 from lockgate.discovery.official import CARD_TYPE, Remote, check, check_card, malformed
 from lockgate.model.candidate import Candidate, Input, Source, input_name, placeholder
 from lockgate.model.entry import Entry
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list, at
 
 _LINKED_TYPES = (CARD_TYPE, "application/mcp-server+json", "application/ai-catalog+json")
 _OFFICIAL = re.compile(r"https?://static\.modelcontextprotocol\.io/schemas/[^/]+/([\w-]+)\.schema")
@@ -180,9 +180,9 @@ def _informal(loose: _Loose, raw: Json, source: Source, prefix: str) -> list[Can
 
 
 def _command(found: Candidate, transport: _Transport, authentication: Any) -> Candidate:
-    names = authentication.get("envVars") if type(authentication) is dict else None
+    names = as_list(at(authentication, ("envVars",)))
     # The user is asked for these: a document does not get to read them from the environment.
-    names = [input_name(str(name)) for name in names] if type(names) is list else []
+    names = [input_name(str(name)) for name in names]
     entry = Entry(
         command=escape(transport.command),
         args=tuple(map(escape, transport.args)),

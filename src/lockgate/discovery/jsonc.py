@@ -34,13 +34,6 @@ def loads(text: str) -> Any:
         raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
 
 
-def at(value: Any, path: Sequence[str]) -> Any:
-    """What a loaded document holds at `path`, or None."""
-    for key in path:
-        value = value.get(key) if type(value) is dict else None
-    return value
-
-
 def cut(text: str, path: Sequence[str], keys: Sequence[str]) -> tuple[str, dict[str, str]]:
     """Remove members of the object at `path`. Returns the rest, and each value's own text."""
     uncommented, plain = _blanked(text)

@@ -9,7 +9,7 @@ from lockgate.discovery import configs, dialect, documents
 from lockgate.discovery.editors import UNKNOWN
 from lockgate.model.candidate import Candidate, Source
 from lockgate.protocol.errors import ConfigError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list
 
 _LINK = re.compile(
     r"cursor://|vscode(-insiders)?:|https://(www\.)?cursor\.com/([\w-]+/)?install-mcp"
@@ -117,7 +117,7 @@ def _guess_name(entry: Json) -> str:
         return next(filter(None, map(_tidy, reversed(host.split(".")[:-1] or [host]))), "server")
     program, args = entry.get("command"), entry.get("args")
     words = program if type(program) is list else str(program).split()
-    words = [str(word) for word in (*words, *(args if type(args) is list else ()))]
+    words = [str(word) for word in (*words, *as_list(args))]
     for before, word in zip(["", *words], words, strict=False):
         launcher = word in _LAUNCHERS or PureWindowsPath(word).stem.lower() in _LAUNCHERS
         if not (launcher or word.startswith("-") or before in _TAKES_VALUE):

@@ -8,8 +8,7 @@ from lockgate.config.files import read_text
 from lockgate.config.parse import document_of
 from lockgate.discovery import editors, jsonc
 from lockgate.discovery.editors import Editor
-from lockgate.discovery.jsonc import at
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object, at
 
 
 class Switches:
@@ -24,8 +23,7 @@ class Switches:
         for one in documents:
             self._off |= _names(at(one, ("mcp", "excluded")))
             self._off |= _disabled(one) if project else set()
-            projects = one.get("projects")
-            for folder, settings in projects.items() if type(projects) is dict else ():
+            for folder, settings in as_object(one.get("projects")).items():
                 for name in _disabled(settings):
                     self._off_in.setdefault(name, []).append(folder)
         if editor.switches and (path := editors.expand(editor.switches)):

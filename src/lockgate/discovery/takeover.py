@@ -29,7 +29,7 @@ from lockgate.model.candidate import Candidate
 from lockgate.model.entry import Entry
 from lockgate.net import urls
 from lockgate.protocol.errors import ServerError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list, as_object, at
 from lockgate.store import Table as StoreTable
 
 # These say where Lockgate's own files are, so the editor's entry repeats their values.
@@ -135,12 +135,12 @@ def own_entry(
         entry[editor.timeout_key] = max(wait, had) if isinstance(had, int | float) else wait
 
     names = sorted({*variables_read(config, entries), *_STORE_KEY} & os.environ.keys())
-    env = dict(had) if type(had := old.get(editor.env_key)) is dict else {}
+    env = dict(as_object(old.get(editor.env_key)))
     env |= {name: os.path.abspath(os.environ[name]) for name in _PLACES if os.environ.get(name)}  # noqa: PTH100
     if editor.forward and "NAME" in editor.forward:
         env = {name: editor.forward.replace("NAME", name) for name in names} | env
     elif editor.forward and names:
-        listed = had if type(had := old.get(editor.forward)) is list else []
+        listed = as_list(old.get(editor.forward))
         entry[editor.forward] = listed + [name for name in names if name not in listed]
     return entry | ({editor.env_key: env} if env else {})
 
@@ -169,8 +169,7 @@ class Takeover:
 
     def entry(self, taken: Taken) -> Json:
         """Lockgate's entry as the file has it, if it does."""
-        entry = jsonc.at(self._document, (*taken.keys, taken.entry))
-        return entry if type(entry) is dict else {}
+        return as_object(at(self._document, (*taken.keys, taken.entry)))
 
     def move(self, taken: Taken, names: Sequence[str], entry: Json) -> None:
         if is_new := taken not in self.receipt.tables:
@@ -195,10 +194,10 @@ class Takeover:
             self._cut(taken.keys, [taken.entry])
             for name, spelled in taken.servers.items():
                 keys, text = (*taken.keys, name), self.draft.text
-                if name != taken.entry and jsonc.at(self._document, keys) is not None:
+                if name != taken.entry and at(self._document, keys) is not None:
                     kept.append(name)
                 elif self._toml:
-                    value = jsonc.at(tomllib.loads(spelled), keys)
+                    value = at(tomllib.loads(spelled), keys)
                     self.draft.text = edit.toml_put(text, keys, value, spelled)
                 else:
                     self.draft.text = jsonc.put(text, taken.keys, name, spelled, raw=True)

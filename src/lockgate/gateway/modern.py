@@ -12,7 +12,7 @@ from lockgate.protocol.errors import INVALID_PARAMS, UNSUPPORTED_VERSION, RpcErr
 from lockgate.protocol.headers import check_standard
 from lockgate.protocol.identity import IMPLEMENTATION
 from lockgate.protocol.messages import RequestId
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object
 
 LISTEN = "subscriptions/listen"
 
@@ -97,7 +97,7 @@ def _allowed(error: RpcError, capabilities: Json) -> RpcError:
     if error.code == errors.LEGACY_URL_ELICITATION_REQUIRED and (
         lacking := questions.lacking(capabilities, "elicitation/create", {"mode": "url"})
     ):
-        data = (error.data if type(error.data) is dict else {}) | {"requiredCapabilities": lacking}
+        data = as_object(error.data) | {"requiredCapabilities": lacking}
         return RpcError(errors.MISSING_CAPABILITY, error.message, data)
     if error.code in errors.RESERVED:
         return RpcError(errors.INTERNAL_ERROR, error.message, error.data)

@@ -18,7 +18,7 @@ from lockgate.model.pin import Approved
 from lockgate.policy import names, schemas, standing
 from lockgate.policy.standing import Standing
 from lockgate.protocol import headers
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object
 
 STATUS_TOOL = "lockgate_status"
 SEARCH_TOOLS = ("find_tools", "call_tool")
@@ -111,8 +111,7 @@ class Catalog:
             listed.pop("outputSchema", None)  # Clients fail a call that then lacks the structure.
         if is_down(item.server, caller):
             listed["description"] = f"[Unavailable just now] {listed.get('description') or ''}"
-            meta = listed.get("_meta")
-            listed["_meta"] = {**(meta if type(meta) is dict else {}), "lockgate/unavailable": True}
+            listed["_meta"] = as_object(listed.get("_meta")) | {"lockgate/unavailable": True}
         return listed
 
     @cached_property

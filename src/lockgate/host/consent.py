@@ -16,7 +16,7 @@ from lockgate.host.sending import NO_COMPLETIONS
 from lockgate.policy import forms
 from lockgate.protocol import questions, wire
 from lockgate.protocol.text import command
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object
 from lockgate.store import Tx
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ async def _answered(core: "Core", call: Call, objection: str) -> bool:
         raise Refusal("consent_declined", "The user did not allow this call", stage="admit")
     if action != "accept":
         return False
-    content = answer["content"] if type(answer.get("content")) is dict else {}
+    content = as_object(answer.get("content"))
     call.consent, call.cleared = "once", round.asked == "flow"
     it = _approval(core, call, objection)
     if round.asked == "flow" and content.get("allow_for_run") is True:

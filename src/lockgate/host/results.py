@@ -15,7 +15,7 @@ from lockgate.protocol import questions
 from lockgate.protocol.errors import MISSING_CAPABILITY, RpcError, ServerError
 from lockgate.protocol.text import one_line
 from lockgate.protocol.versions import SERVER_INFO_KEY
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
@@ -82,7 +82,7 @@ def check_questions(requests: Any, request: Request, may_ask: tuple[Question, ..
             error = misbehaved("question_not_allowed", f"The server asked for {kind}")
             error.remedy = f'To let it, trust it and add "{kind}" to its `may_ask`.'
             raise error
-        params = asked["params"] if type(asked.get("params")) is dict else {}
+        params = as_object(asked.get("params"))
         if lacking := questions.lacking(request.capabilities, method, params):
             problem = f"The server needs {kind}, which this client does not offer"
             raise RpcError(MISSING_CAPABILITY, problem, {"requiredCapabilities": lacking})

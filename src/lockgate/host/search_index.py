@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import tantivy
 from msgspec import Struct
 
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list, as_object
 
 if TYPE_CHECKING:
     from lockgate.host.search_vectors import Vectors
@@ -120,9 +120,8 @@ def _joined(*parts: Any) -> str:
 
 
 def _parameters(schema: Any) -> Iterator[Any]:
-    properties = schema.get("properties") if type(schema) is dict else None
-    for name, property in properties.items() if type(properties) is dict else ():
+    for name, property in as_object(as_object(schema).get("properties")).items():
         yield _words_of(name)
         if type(property) is dict:
             yield property.get("description")
-            yield from property["enum"] if type(property.get("enum")) is list else ()
+            yield from as_list(property.get("enum"))

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.identity import __version__
 from lockgate.protocol.text import one_line
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object
 
 if TYPE_CHECKING:
     from opentelemetry import trace
@@ -61,7 +61,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def span(self, method: str, params: Json) -> Iterator[Span]:
-        meta = params["_meta"] if type(params.get("_meta")) is dict else {}
+        meta = as_object(params.get("_meta"))
         carrier = {key: meta[key] for key in _CONTEXT_KEYS if type(meta.get(key)) is str}
         name = _short(method)
         attributes = {"mcp.method.name": name}

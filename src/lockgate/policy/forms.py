@@ -5,7 +5,7 @@ import re
 from typing import Any, Literal
 
 from lockgate.protocol.text import one_line, visible
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, at
 
 _STRING_LENGTH = 2000
 _ARGUMENTS_LENGTH = 20_000
@@ -72,8 +72,7 @@ def labelled(server: str, params: Json) -> Json:
 
 def with_defaults(request_params: Json, answer: Json) -> Json:
     """An accepted form's answer, in which unanswered fields have their schema's defaults."""
-    schema = request_params.get("requestedSchema")
-    fields = schema.get("properties") if type(schema) is dict else None
+    fields = at(request_params, ("requestedSchema", "properties"))
     content = answer.get("content") or {}
     if answer.get("action") != "accept" or type(fields) is not dict or type(content) is not dict:
         return answer

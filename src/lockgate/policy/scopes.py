@@ -1,11 +1,9 @@
 """Which scopes to ask a server's issuer for: only those that the enabled tools need."""
 
-from typing import Any
-
 from lockgate.model.entry import Entry
 from lockgate.model.pin import Pin
 from lockgate.policy import standing
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list
 
 
 def needed(entry: Entry, pin: Pin | None) -> tuple[str, ...]:
@@ -28,12 +26,8 @@ def _declared(tool: Json) -> list[str]:
     schemes = tool.get("securitySchemes") or (type(meta) is dict and meta.get("securitySchemes"))
     return [
         scope
-        for scheme in _list(schemes)
+        for scheme in as_list(schemes)
         if type(scheme) is dict and scheme.get("type") == "oauth2"
-        for scope in _list(scheme.get("scopes"))
+        for scope in as_list(scheme.get("scopes"))
         if type(scope) is str
     ]
-
-
-def _list(value: Any) -> list[Any]:
-    return value if type(value) is list else []

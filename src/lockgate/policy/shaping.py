@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lockgate.protocol import wire
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list
 
 _ONLY_BINARY = "[The result held only binary content, which was left out.]"
 
@@ -43,10 +43,7 @@ def excerpt(result: Json, max_bytes: int) -> str:
 
 
 def _blocks(result: Json) -> Iterator[Json]:
-    content = result.get("content")
-    return (
-        (block for block in content if type(block) is dict) if type(content) is list else iter(())
-    )
+    return (block for block in as_list(result.get("content")) if type(block) is dict)
 
 
 def _is_binary(block: Json) -> bool:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from lockgate.model.entry import Entry, Label, Policy, Question
 from lockgate.model.pin import Approved, Level
 from lockgate.protocol.questions import CAPABILITY
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, at
 
 
 class Standing(Struct, frozen=True, kw_only=True):
@@ -22,8 +22,7 @@ class Standing(Struct, frozen=True, kw_only=True):
 
 
 def hint(definition: Json, name: str) -> object:
-    annotations = definition.get("annotations")
-    return annotations.get(name) if type(annotations) is dict else None
+    return at(definition, ("annotations", name))
 
 
 def of_tool(entry: Entry, level: Level, name: str, approved: Approved) -> Standing:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lockgate.protocol.errors import HEADER_MISMATCH, RpcError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, at
 
 # Each mirrored argument of a tool: its header's name, and its path in the arguments.
 ParamHeaders = tuple[tuple[str, tuple[str, ...]], ...]
@@ -71,7 +71,7 @@ def declared(input_schema: Json) -> ParamHeaders:
 
 
 def mirror(params: ParamHeaders, arguments: Json) -> dict[str, str]:
-    values = ((name, _value_at(arguments, path)) for name, path in params)
+    values = ((name, at(arguments, path)) for name, path in params)
     return {name: encode(_spell(value)) for name, value in values if value is not None}
 
 
@@ -86,7 +86,7 @@ def check_standard(headers: Mapping[str, str], version: str, method: str, params
 
 def check_params(headers: Mapping[str, str], params: ParamHeaders, arguments: Json) -> None:
     for name, path in params:
-        _check(headers, name.lower(), _value_at(arguments, path))
+        _check(headers, name.lower(), at(arguments, path))
 
 
 def _check(headers: Mapping[str, str], name: str, value: Any) -> None:
@@ -114,12 +114,6 @@ def _spell(value: Any) -> str:
     if type(value) is bool:
         return "true" if value else "false"
     return str(int(value) if type(value) is float and value.is_integer() else value)
-
-
-def _value_at(value: Any, path: tuple[str, ...]) -> Any:
-    for key in path:
-        value = value.get(key) if type(value) is dict else None
-    return value
 
 
 def _annotated(

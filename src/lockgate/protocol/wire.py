@@ -7,6 +7,7 @@ because JavaScript servers send lone surrogates, which stricter parsers refuse.
 import codecs
 import json
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from lockgate.protocol.errors import PARSE_ERROR, RpcError
@@ -48,6 +49,22 @@ def dumps(value: Any) -> bytes:
 def text(value: Any) -> str:
     """Compact JSON as a string that any encoder accepts."""
     return dumps(value).decode()
+
+
+def as_object(value: Any) -> Json:
+    """An untrusted value if it is an object, and otherwise an empty one."""
+    return value if type(value) is dict else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if type(value) is list else []
+
+
+def at(value: Any, path: Iterable[str]) -> Any:
+    """What nested objects hold at `path`, or None."""
+    for key in path:
+        value = value.get(key) if type(value) is dict else None
+    return value
 
 
 def _too_deep(limit: int) -> RpcError:

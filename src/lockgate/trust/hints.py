@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from lockgate.model.entry import Entry
 from lockgate.protocol.text import UNUSUAL, is_hidden, one_line
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object
 from lockgate.trust import packages
 from lockgate.trust.diff import spell
 
@@ -176,15 +176,10 @@ def _mixes_scripts(name: str) -> bool:
 
 
 def _promotions(previous: Json, definition: Json) -> Iterator[Hint]:
-    was, now = _annotations(previous), _annotations(definition)
+    was, now = as_object(previous.get("annotations")), as_object(definition.get("annotations"))
     for name, value, rule, message in _PROMOTIONS:
         if now.get(name) is value and was.get(name) is not value:
             yield Hint(rule, message, f"annotations.{name}")
     if was.get("openWorldHint") is True and now.get("openWorldHint") is not True:
         message = "no longer says that it reaches outside, so the flow guard would pass it"
         yield Hint("turned_closed_world", message, "annotations.openWorldHint")
-
-
-def _annotations(definition: Json) -> Json:
-    annotations = definition.get("annotations")
-    return annotations if type(annotations) is dict else {}

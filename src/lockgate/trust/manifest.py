@@ -17,7 +17,7 @@ from lockgate.model.pin import Approved, Definitions, Signature
 from lockgate.model.server import Handshake
 from lockgate.protocol.errors import TrustError
 from lockgate.protocol.text import one_line
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object, at
 from lockgate.trust import definitions, keys, publishers
 
 if TYPE_CHECKING:
@@ -178,9 +178,7 @@ def publisher_of(key_id: str, url: str, known: Mapping[str, Publisher]) -> tuple
 
 
 def _fields(card: Any) -> Json:
-    for step in ("_meta", META_KEY):
-        card = card.get(step) if type(card) is dict else None
-    return card if type(card) is dict else {}
+    return as_object(at(card, ("_meta", META_KEY)))
 
 
 def _with(card: Json, fields: Json) -> Json:

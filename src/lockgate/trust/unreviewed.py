@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from lockgate.model.pin import Approved
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, at
 from lockgate.trust import hints
 
 
@@ -17,6 +17,5 @@ def admit(
     if old is None:
         return Approved(definition, digest, reviewed=False)
     # It keeps the read-only standing that it had, and gains none.
-    annotations = old.definition.get("annotations")
-    read_only = type(annotations) is dict and annotations.get("readOnlyHint") is True
+    read_only = at(old.definition, ("annotations", "readOnlyHint")) is True
     return Approved(definition, digest, old.level, old.reviewed and read_only, old.scopes)

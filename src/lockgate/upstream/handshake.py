@@ -19,7 +19,7 @@ from lockgate.protocol import errors, messages, versions, wire
 from lockgate.protocol.errors import LockgateError, RpcError, ServerError
 from lockgate.protocol.identity import IMPLEMENTATION
 from lockgate.protocol.versions import MODERN
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_object
 from lockgate.upstream.call import Exchange
 from lockgate.upstream.channel import Channel, Trace
 from lockgate.upstream.http import HttpLink
@@ -224,7 +224,7 @@ class Dialer:
         if probe.error:
             raise self._refusal(probe)
         self._channel.agree(MODERN)
-        info = _object(probe.result.get("_meta")).get(versions.SERVER_INFO_KEY)
+        info = as_object(probe.result.get("_meta")).get(versions.SERVER_INFO_KEY)
         supported = tuple(name for name in offered if type(name) is str)
         return self._handshake(probe.result, info, supported=supported)
 
@@ -291,13 +291,9 @@ class Dialer:
         return Handshake(
             version=self._channel.version,
             transport=self._channel.link.transport,
-            capabilities=_object(result.get("capabilities")),
-            server_info=_object(info),
+            capabilities=as_object(result.get("capabilities")),
+            server_info=as_object(info),
             instructions=instructions if type(instructions) is str else None,
             supported_versions=supported,
             tentative=tentative,
         )
-
-
-def _object(value: Any) -> Json:
-    return value if type(value) is dict else {}
