@@ -69,35 +69,38 @@ async def fill(core, count):
 
 
 async def timed(browser, url):
-    times = []
+    times, cpu = [], time.process_time()
     for _ in range(ROUNDS):
         start = time.perf_counter()
         async with browser.get(url, allow_redirects=False) as response:
             await response.read()
         assert response.status == 200, (url, response.status)
         times.append((time.perf_counter() - start) * 1000)
-    return statistics.median(times), max(times)
+    return statistics.median(times), max(times), (time.process_time() - cpu) * 1000 / ROUNDS
 
 
 async def main(folder, count):
     tools = [tool(f"tool{n}", n > 0, description=ABOUT, inputSchema=SCHEMA) for n in range(TOOLS)]
     names = [f"server{n}" for n in range(SERVERS)]
-    with Fake(folder / "fake", tools=tools, ttl_ms=3_600_000).serve() as url:
+    # Without change streams, for each of which the fake would keep a thread busy in this process.
+    fake = Fake(folder / "fake", tools=tools, ttl_ms=3_600_000, capabilities={"tools": {}})
+    with fake.serve() as url:
         servers = {name: {"url": url} for name in names}
         project = Project(folder).write(servers=servers, agents={"agent1": {"servers": names}})
         jar = aiohttp.CookieJar(unsafe=True)
         async with project.gateway() as served, aiohttp.ClientSession(cookie_jar=jar) as browser:
             await fill(core := served.core, count)
             await browser.get(await sessions.link(core, served.base))
-            floor, _ = await timed(browser, f"{served.base}/healthz")
-            print(f"| At {count:,} records | Median of {ROUNDS}, ms | Slowest, ms | / healthz |")
-            print("| --- " * 4 + "|")
+            floor, *_ = await timed(browser, f"{served.base}/healthz")
+            print(f"| At {count:,} records | Median, ms | Slowest, ms | CPU, ms | Times /healthz |")
+            print("| --- " * 5 + "|")
             medians = []
             for name, path in PAGES.items():
                 path = path.format(key=core.servers["server3"].key)
-                median, slowest = await timed(browser, f"{served.base}/console{path}")
+                median, slowest, cpu = await timed(browser, f"{served.base}/console{path}")
                 medians.append(median)
-                print(f"| {name} | {median:.0f} | {slowest:.0f} | {median / floor:.0f} |")
+                figures = (median, slowest, cpu, median / floor)
+                print(f"| {name} |", *(f"{figure:.0f} |" for figure in figures))
     return max(medians) <= TARGET_MS
 
 

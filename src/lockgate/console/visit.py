@@ -157,6 +157,8 @@ class Visit:
     # Answers
 
     async def page(self, template: str, /, **values: Any) -> Response:
+        if self.problem:
+            self.problem.message = self.core.masker.text(self.problem.message)
         waiting = 0
         if self.signed_in and not isinstance(self.problem, StoreUnavailable):
             waiting = len(await approvals.waiting(self.core, self.person.only))
