@@ -11,6 +11,7 @@ from lockgate.config import edit
 from lockgate.config.files import read_text
 from lockgate.discovery import configs, editors, jsonc, official
 from lockgate.protocol.errors import ServerError
+from lockgate.protocol.wire import at
 from tests.support import needs
 
 
@@ -42,11 +43,11 @@ def test_every_config_survives_having_its_servers_cut_and_put_back():
         original = read_text(path)
         before = configs.parse(original, "", toml=toml)
         text, taken = (edit.toml_cut if toml else jsonc.cut)(original, table.keys, table.names)
-        assert not jsonc.at(configs.parse(text, "", toml=toml), table.keys), path
+        assert not at(configs.parse(text, "", toml=toml), table.keys), path
         for name, spelled in taken.items():
             keys = (*table.keys, name)
             if toml:
-                text = edit.toml_put(text, keys, jsonc.at(before, keys), spelled)
+                text = edit.toml_put(text, keys, at(before, keys), spelled)
             else:
                 text = jsonc.put(text, table.keys, name, spelled, raw=True)
         assert configs.parse(text, "", toml=toml) == before, path

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import tomlkit
 
-from lockgate.discovery import configs, editors, jsonc
+from lockgate.discovery import configs, editors
+from lockgate.protocol.wire import at
 from tests.support.clients import StdioClient
 from tests.support.fakes import Fake, tool
 from tests.support.protected import Protected
@@ -47,7 +48,7 @@ def test_every_editor_there_and_back(project, fake, save, editor):
     before = save(path, "\ufeff" + text.replace("\n", "\r\n")).read_bytes()
 
     ran = project.cli("install", editor.id, "--yes").ok()
-    table = jsonc.at(document(path), editor.tables[0])
+    table = at(document(path), editor.tables[0])
     assert list(table) == ["off", "lockgate"]
     own = table["lockgate"]
     words = own["command"] if editor.command_list else [own["command"], *own["args"]]
