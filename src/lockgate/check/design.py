@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from lockgate.check.rules import Finding
+from lockgate.check.rules import Faults, Finding
 from lockgate.check.words import DESTROYS, READS, VERBS, WRITES, words
 from lockgate.config.schema import Names
 from lockgate.model.pin import Definitions
@@ -30,8 +30,6 @@ _GUARD = re.compile(
     r"idempoten|dedup|nonce|etag|if_match|expected_(?:version|revision)"
     r"|(?:request|operation)_id|client_token"
 )
-
-Faults = Iterator[tuple[str, str]]  # Each a rule and a message.
 
 
 def judge_tools(tools: list[Json], prefix: str, style: Names) -> Iterator[Finding]:

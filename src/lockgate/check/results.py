@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from lockgate.check.rules import Faults
 from lockgate.check.words import words
 from lockgate.policy import schemas, shaping
 from lockgate.policy.cost import size, tokens
@@ -41,8 +42,6 @@ _SECRET_FIELD = re.compile(
     r"|(?:api|private|secret|access)_key)$"
 )
 _FAILURE = re.compile(r"\s{0,20}(?:error|exception|fatal)\s?:", re.IGNORECASE)
-
-Faults = Iterator[tuple[str, str]]  # Each a rule and a message.
 
 
 def judge_result(tool: Json, result: Json, masker: Masker, *, hosted: bool) -> Faults:

@@ -4,10 +4,12 @@ An error breaks the specification, or breaks or endangers a host. A warning cost
 reach. A note is advice. A finding says only what was seen, and its rule says what to do about it.
 """
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+Faults = Iterator[tuple[str, str]]  # Each a rule and a message.
 
 
 class Rule(NamedTuple):

@@ -38,7 +38,7 @@ from lockgate.net import Net
 from lockgate.policy.cost import context_cost
 from lockgate.policy.masking import Masker
 from lockgate.protocol.errors import ConfigError, RpcError, ServerError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, Trace
 from lockgate.trust.definitions import KINDS
 from lockgate.upstream import Connection
 
@@ -56,7 +56,7 @@ class Check:
     prefix: str | None = None  # Default: what `lockgate add` makes of the server's own name.
     public_url: str | None = None
     sign_in: Callable[[Net], AbstractAsyncContextManager[Credentials]] | None = None
-    trace: Callable[[str, Json], None] | None = None
+    trace: Trace | None = None
 
     handshake: Handshake | None = field(init=False, default=None)  # With both eras' versions.
 

@@ -6,7 +6,7 @@ the second is about the definitions that the server then lists.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -16,7 +16,7 @@ from lockgate.cli.context import open_core
 from lockgate.host import approval, pins, signed
 from lockgate.host.approval import Inspection
 from lockgate.host.server import Server
-from lockgate.model.pin import Level
+from lockgate.model.pin import ApprovedLevel, Level
 from lockgate.protocol.errors import LockgateError, TrustError
 from lockgate.protocol.text import one_line
 from lockgate.trust import definitions
@@ -114,7 +114,7 @@ async def review(core: "Core", server: Server, *, yes: bool) -> bool:
     return server.usable
 
 
-def _level(server: Server, *, named: bool) -> Literal["trusted", "restricted"]:
+def _level(server: Server, *, named: bool) -> ApprovedLevel:
     """Only naming a server lifts its restriction."""
     stays = not named and server.pin is not None and server.pin.level == "restricted"
     return "restricted" if stays else "trusted"
@@ -129,7 +129,7 @@ def _due(server: Server, everything: bool) -> bool:
 class _Review:
     core: "Core"
     server: Server
-    level: Literal["trusted", "restricted"]
+    level: ApprovedLevel
     yes: bool
     ignore_signature: bool = False
     named: bool = False

@@ -9,7 +9,7 @@ import logging
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -80,7 +80,7 @@ def stop_signal() -> Iterator[asyncio.Event]:
             signal.signal(number, earlier)
 
 
-def tracer() -> Callable[[str, wire.Json], None] | None:
+def tracer() -> wire.Trace | None:
     return trace if OPTIONS.get().trace else None
 
 

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 
 from lockgate.config.limits import Limits
 from lockgate.model.entry import Count, Entry, Rate, Section
+from lockgate.model.pin import ApprovedLevel
 
 Names = Literal["short", "long"]  # {server}_{tool} within 48, or mcp_{server}_{tool} within 64.
 Results = Literal["intact", "text"]
@@ -80,7 +81,7 @@ class Publisher(Section, frozen=True, kw_only=True):
 
     key: Annotated[str, Meta(pattern=r"^ed25519:[A-Za-z0-9_-]{43}$")]
     origins: Annotated[tuple[Origin, ...], Meta(min_length=1)]  # Those that it may speak for.
-    level: Literal["trusted", "restricted"] = "trusted"
+    level: ApprovedLevel = "trusted"
     revoked: bool = False
 
 

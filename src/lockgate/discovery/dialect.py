@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -18,7 +18,7 @@ from lockgate.config.limits import LINE_CHARACTERS
 from lockgate.config.variables import escape, looks_secret, templates
 from lockgate.discovery.editors import Editor
 from lockgate.model.candidate import Candidate, Input, Source, input_name, inputs_in, placeholder
-from lockgate.model.entry import Entry, OAuth, ToolRule
+from lockgate.model.entry import Entry, OAuth, ToolRule, TransportChoice
 from lockgate.protocol.wire import Json, as_list
 
 Scalar = str | bool | int | float | None
@@ -34,7 +34,7 @@ _SPELLINGS = {
     "only": ("includeTools", "enabled_tools"),
     "without": ("excludeTools", "disabled_tools", "disabledTools"),
 }
-_TRANSPORTS: dict[str, Literal["auto", "http", "sse"]] = {
+_TRANSPORTS: dict[str, TransportChoice] = {
     "stdio": "auto",
     "local": "auto",
     "remote": "auto",
@@ -189,9 +189,7 @@ def _local(fields: _Fields, translate: "_Translator") -> Entry:
     )
 
 
-def _remote(
-    fields: _Fields, translate: "_Translator", transport: Literal["auto", "http", "sse"]
-) -> Entry:
+def _remote(fields: _Fields, translate: "_Translator", transport: TransportChoice) -> Entry:
     url = translate(fields.url.strip())
     if not url.lower().startswith(("http://", "https://", "${")):
         raise ValueError("its `url` is not an http:// or https:// URL")

@@ -13,6 +13,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from lockgate.model.entry import TransportChoice
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.wire import Json
 
@@ -32,7 +33,7 @@ class Editor(Struct, frozen=True, kw_only=True):
     # Where servers are kept in those files. New ones go under the first, unless another is in use.
     tables: tuple[Keys, ...] = (("mcpServers",),)
     syntax: tuple[Syntax, ...] = ()
-    untyped_url: Literal["auto", "http", "sse"] = "auto"
+    untyped_url: TransportChoice = "auto"
     timeout_unit: float = 1  # In seconds.
     timeout_key: str | None = None  # Where an entry says how long the editor waits for a call.
     local: Json = {}  # What a local server's entry must hold beside its command.

@@ -6,12 +6,13 @@ import pkgutil
 from typing import Any
 
 from lockgate.gateway import asgi, origins
-from lockgate.gateway.common import Trace, refusal
+from lockgate.gateway.common import refusal
 from lockgate.gateway.endpoint import METHODS, Endpoint
 from lockgate.gateway.identify import Identifier
 from lockgate.host.core import Core
 from lockgate.protocol import messages
 from lockgate.protocol.errors import RpcError, StoreUnavailable
+from lockgate.protocol.wire import Trace
 
 # A path's first segment -> what makes its ASGI application from the App, imported on first use.
 ROUTES = {

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from lockgate.protocol.errors import INTERNAL_ERROR, REFUSED, RpcError, StoreUnavailable
 from lockgate.protocol.wire import Json
@@ -11,7 +10,6 @@ log = logging.getLogger(__name__)
 
 Emit = Callable[[Json], None]  # Sends one message to the client, without waiting.
 Outgoing = Json | list[Json]  # One message, or the responses to a batch.
-Trace = Callable[[str, Any], None]
 
 # What a client that reads slowly can lose without harm.
 EXPENDABLE = frozenset({"notifications/progress", "notifications/message"})

@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lockgate.gateway import asgi, batches, dialect, legacy, modern, resuming
-from lockgate.gateway.common import Outgoing, Trace, overloaded, problem_of, refusal, stopped
+from lockgate.gateway.common import Outgoing, overloaded, problem_of, refusal, stopped
 from lockgate.gateway.dialect import Session
 from lockgate.gateway.identify import Identifier
 from lockgate.gateway.reply import Replies, Reply
@@ -26,7 +26,7 @@ from lockgate.model.caller import Caller
 from lockgate.protocol import errors, messages, versions, wire
 from lockgate.protocol.errors import INVALID_REQUEST, RpcError
 from lockgate.protocol.messages import RequestId
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, Trace
 
 METHODS = "POST, GET, DELETE"
 _SESSION = "mcp-session-id"

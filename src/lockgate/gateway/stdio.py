@@ -12,7 +12,6 @@ from lockgate.gateway import batches, dialect, legacy, modern
 from lockgate.gateway.common import (
     EXPENDABLE,
     Outgoing,
-    Trace,
     overloaded,
     problem_of,
     stopped,
@@ -25,7 +24,7 @@ from lockgate.model.caller import Caller
 from lockgate.protocol import framing, messages, wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.messages import RequestId
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, Trace
 
 
 class Door:

@@ -8,14 +8,14 @@ import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from lockgate.host import approvals, connecting, listing, pins
 from lockgate.host.listing import Live
 from lockgate.host.records import RESOURCES, Resources
 from lockgate.host.server import Server
 from lockgate.model.caller import OWNER
-from lockgate.model.pin import Approved, Definitions, Level, Pin
+from lockgate.model.pin import Approved, ApprovedLevel, Definitions, Level, Pin
 from lockgate.model.server import Declared
 from lockgate.policy import standing
 from lockgate.protocol import wire
@@ -76,7 +76,7 @@ async def inspect(
     server: Server,
     *,
     user: str = OWNER,
-    level: Literal["trusted", "restricted"] = "trusted",
+    level: ApprovedLevel = "trusted",
     any_certificate: bool = False,
 ) -> Inspection:
     """Connect, list and disconnect. Nothing is called and nothing is stored.
@@ -112,7 +112,7 @@ async def approve(
     core: "Core",
     inspection: Inspection,
     *,
-    level: Literal["trusted", "restricted"] = "trusted",
+    level: ApprovedLevel = "trusted",
     choices: Mapping[str, Level | None] | None = None,
     by: str = OWNER,
 ) -> Pin:

@@ -40,7 +40,7 @@ from lockgate.policy import scopes
 from lockgate.policy.masking import Masker
 from lockgate.protocol.errors import INTERNAL_ERROR, REFUSED, LockgateError, RpcError
 from lockgate.protocol.text import one_line
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, Trace
 from lockgate.store import Store
 
 if TYPE_CHECKING:
@@ -49,8 +49,6 @@ if TYPE_CHECKING:
     from lockgate.host.sources import Sources
 
 log = logging.getLogger(__name__)
-
-Trace = Callable[[str, Json], None]  # A direction and a message.
 
 
 class Core:

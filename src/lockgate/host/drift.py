@@ -13,6 +13,7 @@ from msgspec import Struct
 from lockgate.host import approval, lockfile, signed
 from lockgate.host.lockfile import Lock
 from lockgate.host.server import Server
+from lockgate.model.pin import ApprovedLevel
 from lockgate.model.server import Failure
 from lockgate.protocol.errors import LockgateError, TrustError
 from lockgate.trust import diff, state
@@ -103,9 +104,7 @@ async def _against_pin(core: "Core", server: Server) -> Finding:
 async def _inspected(core: "Core", server: Server) -> Finding:
     if not server.usable:
         raise server.refusal()
-    level: Literal["trusted", "restricted"] = (
-        "trusted" if server.state == "trusted" else "restricted"
-    )
+    level: ApprovedLevel = "trusted" if server.state == "trusted" else "restricted"
     changes = (await approval.inspect(core, server, level=level)).drift
     return Finding(server.name, "drift" if changes else "ok", definitions=tuple(changes))
 

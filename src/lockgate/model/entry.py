@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 Policy = Literal["allow", "ask", "deny"]
 Label = Literal["private", "untrusted", "egress"]
 Question = Literal["elicitation", "sampling", "roots"]
+TransportChoice = Literal["auto", "http", "sse"]
 Version = Literal["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"]
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
 Count = Annotated[int, Meta(gt=0)]
@@ -65,7 +66,7 @@ class Entry(Section, frozen=True, kw_only=True):
     network: bool = True  # Inside the sandbox.
 
     url: str | None = None
-    transport: Literal["auto", "http", "sse"] = "auto"
+    transport: TransportChoice = "auto"
     sse_post_url: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
     auth: Literal["none", "oauth", "client_credentials"] | None = None  # None: OAuth on a 401.

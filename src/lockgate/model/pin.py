@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from lockgate.protocol.wire import Json
 
 Level = Literal["trusted", "restricted", "denied"]
+ApprovedLevel = Literal["trusted", "restricted"]
 TrustState = Literal["pending", "restricted", "trusted", "changed", "denied"]
 
 # Definitions by key: "tool:NAME", "prompt:NAME", "template:URI_TEMPLATE", and "instructions:",

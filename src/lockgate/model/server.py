@@ -15,6 +15,7 @@ from lockgate.protocol.wire import Json
 # user: the user's file or -c. project: a file found in or above the working folder.
 # store: added in the console. domain, registry: found by way of the user's file.
 Scope = Literal["user", "project", "store", "domain", "registry"]
+Transport = Literal["stdio", "http", "sse"]
 
 
 class Declared(Struct, frozen=True):
@@ -73,7 +74,7 @@ class Handshake(Struct, frozen=True, kw_only=True):
     """What a connection negotiated."""
 
     version: str
-    transport: Literal["stdio", "http", "sse"]
+    transport: Transport
     capabilities: Json = field(default_factory=dict)
     server_info: Json = field(default_factory=dict)
     instructions: str | None = None

@@ -7,12 +7,13 @@ because JavaScript servers send lone surrogates, which stricter parsers refuse.
 import codecs
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lockgate.protocol.errors import PARSE_ERROR, RpcError
 
 Json = dict[str, Any]
+Trace = Callable[[str, Any], None]  # Hears of each message, and which way it went.
 
 
 def _finite(text: str) -> float:

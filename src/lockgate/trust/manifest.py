@@ -13,7 +13,7 @@ import rfc8785
 from msgspec import Meta, Struct, field
 
 from lockgate.config.schema import Publisher
-from lockgate.model.pin import Approved, Definitions, Signature
+from lockgate.model.pin import Approved, ApprovedLevel, Definitions, Signature
 from lockgate.model.server import Handshake
 from lockgate.protocol.errors import TrustError
 from lockgate.protocol.text import one_line
@@ -71,7 +71,7 @@ class Manifest(Struct, frozen=True, kw_only=True, rename="camel"):
 class Verified(Struct, frozen=True):
     manifest: Manifest
     signature: Signature
-    level: Literal["trusted", "restricted"]
+    level: ApprovedLevel
 
     def vouched(self, offered: Definitions) -> dict[str, Approved]:
         """Those of the definitions that are signed."""

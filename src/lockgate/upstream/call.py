@@ -3,10 +3,11 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
+from lockgate.model.server import Transport
 from lockgate.protocol.errors import LockgateError
 from lockgate.protocol.messages import RequestId
 from lockgate.protocol.wire import Json
@@ -63,7 +64,7 @@ class Call(Struct, eq=False):
 class Link(Protocol):
     """A transport. It hands whatever arrives to its Channel."""
 
-    transport: Literal["stdio", "http", "sse"]
+    transport: Transport
 
     @property
     def chain(self) -> tuple[str, ...]:

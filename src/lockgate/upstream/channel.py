@@ -18,12 +18,10 @@ from lockgate.policy.masking import Masker
 from lockgate.protocol import messages, text, wire
 from lockgate.protocol.errors import LockgateError, ServerError
 from lockgate.protocol.versions import MODERN
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, Trace
 from lockgate.upstream.call import Call, Exchange, Link
 from lockgate.upstream.inbox import Inbox
 from lockgate.upstream.questions import ASKING, Questions
-
-Trace = Callable[[str, Json], None]  # "->", "<-" or "stray", and the message.
 
 _HANDSHAKE = ("server/discover", "initialize")  # Never cancelled: the era is not yet known.
 
@@ -44,7 +42,7 @@ class Channel:
         self.ended: ServerError | None = None
         self.on_change: Callable[[str, Json], None] | None = None
         self.on_end: Callable[[], None] | None = None
-        self.trace = trace
+        self.trace = trace  # Its directions are "->", "<-" and "stray".
         self._ids = itertools.count(1)
         self._tasks: set[asyncio.Task[None]] = set()
         self._masker = Masker(target.secrets)

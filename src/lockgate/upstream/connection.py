@@ -18,11 +18,11 @@ from lockgate.model.server import Handshake, Target
 from lockgate.protocol import errors, versions
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.versions import LOG_LEVELS
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, Trace
 from lockgate.upstream import roots, visits
 from lockgate.upstream.call import Exchange
 from lockgate.upstream.changes import Changes, Listener
-from lockgate.upstream.channel import Channel, Trace
+from lockgate.upstream.channel import Channel
 from lockgate.upstream.handshake import Dialer, modern_meta
 from lockgate.upstream.questions import ASKING
 

@@ -19,9 +19,9 @@ from lockgate.protocol import errors, messages, versions, wire
 from lockgate.protocol.errors import LockgateError, RpcError, ServerError
 from lockgate.protocol.identity import IMPLEMENTATION
 from lockgate.protocol.versions import MODERN
-from lockgate.protocol.wire import Json, as_object
+from lockgate.protocol.wire import Json, Trace, as_object
 from lockgate.upstream.call import Exchange
-from lockgate.upstream.channel import Channel, Trace
+from lockgate.upstream.channel import Channel
 from lockgate.upstream.http import HttpLink
 from lockgate.upstream.remote import Remote
 from lockgate.upstream.sse import SseLink

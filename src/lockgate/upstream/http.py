@@ -9,8 +9,9 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
+from lockgate.model.server import Transport
 from lockgate.protocol import errors, headers, wire
 from lockgate.protocol.errors import LockgateError, RpcError, ServerError
 from lockgate.protocol.framing import Events, Oversize
@@ -43,7 +44,7 @@ def is_passing(status: int) -> bool:
 
 
 class HttpLink:
-    transport: Literal["stdio", "http", "sse"] = "http"
+    transport: Transport = "http"
 
     def __init__(self, channel: Channel, remote: Remote) -> None:
         self._channel = channel

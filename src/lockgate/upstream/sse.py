@@ -5,9 +5,10 @@ The stream is the session, so the link ends with it. Credentials go only to the 
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 from urllib.parse import urljoin, urlsplit
 
+from lockgate.model.server import Transport
 from lockgate.net.urls import origin
 from lockgate.protocol.errors import LockgateError, ServerError
 from lockgate.protocol.framing import Events, Oversize
@@ -23,7 +24,7 @@ _OVERRIDE = "If a proxy adds a path prefix, set sse_post_url in the server's ent
 
 
 class SseLink:
-    transport: Literal["stdio", "http", "sse"] = "sse"
+    transport: Transport = "sse"
 
     def __init__(self, channel: Channel, remote: Remote) -> None:
         self._channel = channel

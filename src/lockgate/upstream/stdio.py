@@ -11,8 +11,9 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast
 
+from lockgate.model.server import Transport
 from lockgate.protocol import text
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.framing import Lines
@@ -27,7 +28,7 @@ _LAST_OUTPUT_SECONDS = 0.25  # An exit can be noticed before the output that pre
 
 
 class StdioLink(asyncio.SubprocessProtocol):
-    transport: Literal["stdio", "http", "sse"] = "stdio"
+    transport: Transport = "stdio"
     chain: tuple[str, ...] = ()
 
     _process: asyncio.SubprocessTransport
