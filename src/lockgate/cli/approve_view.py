@@ -50,7 +50,7 @@ def change(it: definitions.Change, other_tools: Collection[str] = ()) -> int:
     return warn(hints.poisoning(it.new, other_tools=other_tools, previous=it.old))
 
 
-def words(changes: Iterable[diff.Change]) -> None:
+def words(changes: Iterable[diff.Edit]) -> None:
     for one in changes:
         marked = [(one_line(diff.marked(piece)), _STYLES[piece[0]]) for piece in one.pieces]
         output.line([(f"      {one_line(one.path)}: ", "dim"), *marked])

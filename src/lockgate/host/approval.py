@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from lockgate.host import approvals, connecting, listing, pins
 from lockgate.host.listing import Live
-from lockgate.host.records import RESOURCES, Resources
+from lockgate.host.records import RESOURCES, ResourceList
 from lockgate.host.server import Server
 from lockgate.model.caller import OWNER
 from lockgate.model.pin import Approved, ApprovedLevel, Definitions, Level, Pin
@@ -173,7 +173,7 @@ async def save(
             tx.delete(RESOURCES, key)
         if resources:
             reader = "" if resources.public and not server.entry.per_user else inspection.user
-            tx.put(RESOURCES, f"{server.key}/{reader}", Resources(resources.items))
+            tx.put(RESOURCES, f"{server.key}/{reader}", ResourceList(resources.items))
 
     await pins.save(core, server, pin, by=by, outcome=outcome, detail=detail, also=also)
 

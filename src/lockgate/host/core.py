@@ -24,7 +24,7 @@ from lockgate.host.listeners import Listeners
 from lockgate.host.listing import Live
 from lockgate.host.pool import Pool, closing
 from lockgate.host.relay import Relay
-from lockgate.host.reloading import ConfigFiles, Lock
+from lockgate.host.reloading import ConfigFiles
 from lockgate.host.request import Notify, Request
 from lockgate.host.resources import Resources
 from lockgate.host.runs import Runs
@@ -45,6 +45,7 @@ from lockgate.store import Store
 
 if TYPE_CHECKING:
     from lockgate.discovery.manifests import Manifests
+    from lockgate.host.lockfile import Lock
     from lockgate.host.search import Search
     from lockgate.host.sources import Sources
 
@@ -56,7 +57,7 @@ class Core:
         self,
         files: ConfigFiles,
         config: Config,
-        lock: Lock | None,
+        lock: "Lock | None",
         store: Store,
         trace: Trace | None,
     ) -> None:
@@ -214,7 +215,7 @@ class Core:
 
     # For the host's own parts
 
-    def configure(self, config: Config, lock: Lock | None) -> None:
+    def configure(self, config: Config, lock: "Lock | None") -> None:
         self.config, self.lock, self.config_problem = config, lock, None
         self.net.configure(config.rules, config.limits)
         self.audit.configure(config)

@@ -29,7 +29,7 @@ class Finding(Struct, frozen=True):
     name: str
     verdict: Literal["ok", "drift", "failed"]
     failure: Failure | None = None
-    entry: tuple[diff.Change, ...] = ()
+    entry: tuple[diff.Edit, ...] = ()
     definitions: tuple[Change, ...] = ()
 
 
@@ -109,7 +109,7 @@ async def _inspected(core: "Core", server: Server) -> Finding:
     return Finding(server.name, "drift" if changes else "ok", definitions=tuple(changes))
 
 
-def _stale(name: str, problem: str, entry: tuple[diff.Change, ...] = ()) -> Finding:
+def _stale(name: str, problem: str, entry: tuple[diff.Edit, ...] = ()) -> Finding:
     remedy = "If that is intended, approve what is new and run `lockgate lock`."
     failure = Failure("lock_differs", problem, "verify", remedy=remedy)
     return Finding(name, "drift", failure, entry)

@@ -39,7 +39,7 @@ class Lock:
         self._config = config
         self._pins: dict[str, tuple[object, Pin]] = {}
 
-    def __call__(self, servers: Iterable[Server]) -> None:
+    def apply(self, servers: Iterable[Server]) -> None:
         """Put its pins in place of the store's. The user's own denial still stands."""
         for server in servers:
             if not (server.pin and server.pin.level == "denied"):
@@ -54,7 +54,7 @@ class Lock:
             self._pins[server.name] = basis, _pin(locked, server)
         return self._pins[server.name][1]
 
-    def changes(self, server: Server) -> list[diff.Change]:
+    def changes(self, server: Server) -> list[diff.Edit]:
         """How the entry of a server that it has differs from the locked one."""
         return self.servers[server.name].changes(_portable(server))
 

@@ -31,7 +31,7 @@ class Health(Struct, frozen=True):
     retry_at: float = 0  # When the breaker's cooldown ends.
 
 
-class Resources(Struct, frozen=True):
+class ResourceList(Struct, frozen=True):
     items: list[Json]
 
 
@@ -41,7 +41,7 @@ HEALTH = Table("health", Health, announce=True)  # By "KEY/OWNER".
 # A TLS key or a signature that differed from the pin. Only a new pin removes it.
 DRIFT = Table("drift", Failure, announce=True)
 # So that listing resources starts no local server. By "KEY/USER", or "KEY/" for a public list.
-RESOURCES = Table("resources", Resources, secret=True)
+RESOURCES = Table("resources", ResourceList, secret=True)
 
 # Made in the console, by name.
 ENTRIES = Table("entry", Entry, announce=True, secret=True)

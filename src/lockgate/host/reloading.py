@@ -3,13 +3,11 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lockgate.config import files
 from lockgate.config.files import Config
-from lockgate.host.server import Server
 from lockgate.model.record import Record
 from lockgate.model.server import Failure
 from lockgate.protocol.errors import ConfigError, LockgateError
@@ -18,10 +16,9 @@ from lockgate.protocol.wire import Json
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
+    from lockgate.host.lockfile import Lock
 
 log = logging.getLogger(__name__)
-
-Lock = Callable[[Iterable[Server]], None]  # Replaces these servers' pins with the lockfile's.
 
 
 class ConfigFiles:
@@ -32,7 +29,7 @@ class ConfigFiles:
         # Taken before the first reading, so that no edit goes unnoticed.
         self._applied = self._sighted = files.stamp(explicit, folder)
 
-    def read(self) -> tuple[Config, Lock | None]:
+    def read(self) -> tuple[Config, "Lock | None"]:
         config = files.load(self._explicit, self._folder)
         if not self._locked:
             return config, None

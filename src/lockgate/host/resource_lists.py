@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lockgate.host import listing
-from lockgate.host.records import RESOURCES, Resources
+from lockgate.host.records import RESOURCES, ResourceList
 from lockgate.host.server import Server
 from lockgate.protocol.errors import LockgateError, StoreUnavailable
 from lockgate.protocol.wire import Json
@@ -100,7 +100,7 @@ class Lists:
 
         def write(tx: Tx) -> None:
             tx.delete(RESOURCES, f"{server.key}/{user if public else ''}")
-            tx.put(RESOURCES, f"{server.key}/{'' if public else user}", Resources(answer.items))
+            tx.put(RESOURCES, f"{server.key}/{'' if public else user}", ResourceList(answer.items))
 
         with contextlib.suppress(StoreUnavailable):
             await core.store.write(write)

@@ -9,7 +9,7 @@ from lockgate.host.catalog import Item
 from lockgate.host.line import Line
 from lockgate.host.request import SERVER_KEY, Request
 from lockgate.host.server import Server
-from lockgate.model.entry import Question
+from lockgate.model.entry import QuestionKind
 from lockgate.policy import forms
 from lockgate.protocol import questions
 from lockgate.protocol.errors import MISSING_CAPABILITY, RpcError, ServerError
@@ -69,7 +69,7 @@ def attributed(server: Server, requests: Any) -> Any:
     }
 
 
-def check_questions(requests: Any, request: Request, may_ask: tuple[Question, ...]) -> None:
+def check_questions(requests: Any, request: Request, may_ask: tuple[QuestionKind, ...]) -> None:
     """Refuse questions that this server may not ask, or that this client cannot answer."""
     if requests is not None and type(requests) is not dict:
         raise misbehaved("protocol_error", "The server's inputRequests is not an object")

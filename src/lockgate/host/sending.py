@@ -12,7 +12,7 @@ from lockgate.host.call import Call, Outdated
 from lockgate.host.line import Line
 from lockgate.host.request import Notify, Request
 from lockgate.host.server import Server
-from lockgate.model.entry import Question
+from lockgate.model.entry import QuestionKind
 from lockgate.policy import standing
 from lockgate.protocol import headers
 from lockgate.protocol.errors import (
@@ -113,7 +113,7 @@ async def _attempt(core: "Core", call: Call, line: Line) -> Json:
 
 
 def exchange(
-    core: "Core", request: Request, server: Server, may_ask: tuple[Question, ...]
+    core: "Core", request: Request, server: Server, may_ask: tuple[QuestionKind, ...]
 ) -> Exchange:
     return Exchange(
         caller=request.caller.id,

@@ -186,7 +186,7 @@ class Servers(Mapping[str, Server]):
                 if pin != server.pin:
                     server.pin = pin
             if self._core.lock is not None:
-                self._core.lock(servers)
+                self._core.lock.apply(servers)
             for server, old in zip(servers, before, strict=True):
                 if server.pin != old:
                     server.breakers.clear()  # Whoever pinned it has just reached it.

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 
 Policy = Literal["allow", "ask", "deny"]
 Label = Literal["private", "untrusted", "egress"]
-Question = Literal["elicitation", "sampling", "roots"]
+QuestionKind = Literal["elicitation", "sampling", "roots"]
 TransportChoice = Literal["auto", "http", "sse"]
 Version = Literal["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"]
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
@@ -85,7 +85,7 @@ class Entry(Section, frozen=True, kw_only=True):
     policy: Policy = "ask"
     labels: tuple[Label, ...] = ()
     caller_scopes: tuple[str, ...] = ()
-    may_ask: tuple[Question, ...] = ("elicitation",)
+    may_ask: tuple[QuestionKind, ...] = ("elicitation",)
     new_tools: Literal["hold", "enable"] | None = None  # None: as the profile says.
     changes: Literal["hold", "accept"] = "hold"
     strict_output: bool = False

@@ -6,7 +6,7 @@ definition that a person or a signature vouched for.
 
 from msgspec import Struct
 
-from lockgate.model.entry import Entry, Label, Policy, Question
+from lockgate.model.entry import Entry, Label, Policy, QuestionKind
 from lockgate.model.pin import Approved, Level
 from lockgate.protocol.questions import CAPABILITY
 from lockgate.protocol.wire import Json, at
@@ -18,7 +18,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     replay: bool  # Whether it may be sent again when the link broke under it.
     labels: frozenset[Label]
     scopes: tuple[str, ...]  # What the caller must hold.
-    may_ask: tuple[Question, ...]
+    may_ask: tuple[QuestionKind, ...]
 
 
 def hint(definition: Json, name: str) -> object:
@@ -64,16 +64,16 @@ def of_read(entry: Entry, level: Level, approved: Approved | None = None) -> Sta
     )
 
 
-def may_ask(entry: Entry, trusted: bool) -> tuple[Question, ...]:
+def may_ask(entry: Entry, trusted: bool) -> tuple[QuestionKind, ...]:
     return tuple(kind for kind in entry.may_ask if trusted or kind == "elicitation")
 
 
-def offered(kinds: tuple[Question, ...]) -> Json:
+def offered(kinds: tuple[QuestionKind, ...]) -> Json:
     """The capabilities of a connection, which speaks for callers that it has yet to meet."""
     return {kind: {"form": {}, "url": {}} if kind == "elicitation" else {} for kind in kinds}
 
 
-def narrowed(capabilities: Json, kinds: tuple[Question, ...]) -> Json:
+def narrowed(capabilities: Json, kinds: tuple[QuestionKind, ...]) -> Json:
     """A caller's capabilities without the questions that this server may not ask."""
     return {
         name: value

@@ -22,7 +22,7 @@ _ABSENT = object()
 _BRACKETS = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
 
 
-class Change(Struct, frozen=True):
+class Edit(Struct, frozen=True):
     """One field. Its pieces, less the added ones, spell the old value; less the removed, the new.
     They are a server's text: escape them for wherever they are shown."""
 
@@ -39,7 +39,7 @@ def marked(piece: Piece) -> str:
     return _BRACKETS[piece[0]].format(piece[1])
 
 
-def words(old: Json | None, new: Json | None) -> list[Change]:
+def words(old: Json | None, new: Json | None) -> list[Edit]:
     return list(_changes(old or {}, new or {}, ()))
 
 
@@ -56,7 +56,7 @@ def spell(path: Sequence[str | int]) -> str:
     return text.removeprefix(".")
 
 
-def _changes(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[Change]:
+def _changes(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[Edit]:
     if type(old) is dict and type(new) is dict:
         for key in sorted(old.keys() | new.keys()):
             yield from _changes(old.get(key, _ABSENT), new.get(key, _ABSENT), (*path, key))
@@ -65,7 +65,7 @@ def _changes(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[Change]:
     prose = all(value is _ABSENT or (type(value) is str and value) for value in (old, new))
     before, after = ("" if v is _ABSENT else v if prose else _json(v) for v in (old, new))
     if before != after:
-        yield Change(spell(path), _pieces(_WORD.findall(before), _WORD.findall(after)))
+        yield Edit(spell(path), _pieces(_WORD.findall(before), _WORD.findall(after)))
 
 
 def _pieces(old: list[str], new: list[str]) -> tuple[Piece, ...]:

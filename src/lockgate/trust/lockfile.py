@@ -73,7 +73,7 @@ class Locked(_Strict, frozen=True, kw_only=True):
             },
         )
 
-    def changes(self, entry: Portable) -> list[diff.Change]:
+    def changes(self, entry: Portable) -> list[diff.Edit]:
         """How an entry differs. Whose folders it names depends on where it is read."""
         if self.folders == entry.folders(self.entry):
             return []

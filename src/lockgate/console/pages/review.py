@@ -129,7 +129,7 @@ def _skeleton(value: Json) -> Json:
     return {key: _skeleton(it) for key, it in value.items() if type(it) is dict and it}
 
 
-def _marked(field: diff.Change, found: list[Hint]) -> Field:
+def _marked(field: diff.Edit, found: list[Hint]) -> Field:
     """A field's pieces, cut where a warning's span of the new text begins and ends."""
     spans = [hint.span for hint in found if hint.path == field.path and hint.span]
     pieces: list[tuple[diff.Mark, str, bool]] = []
