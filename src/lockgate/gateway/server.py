@@ -45,7 +45,9 @@ async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
     core, limits = app.core, app.core.config.limits
     url = url_of(listener)
     core.public_url = core.public_url or url
-    # Connections inherit this: the kernel drops a peer that has vanished or stopped reading.
+    # asyncio's own loop leaves Nagle's algorithm on for this socket, and each body waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Connections inherit this too: the kernel drops a peer that has vanished or stopped reading.
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):
         listener.setsockopt(socket.IPPROTO_TCP, option, int(limits.stall_seconds * 1000))
     # Behind a balancer, a moment in which each response closes its connection, so that no request
