@@ -24,6 +24,7 @@ from lockgate.model.record import Record
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.wire import Json
 from lockgate.store import Store, Table, Tx
+from lockgate.store.events import RESYNC
 
 PREFIX = "lg_"
 _FORM = re.compile(PREFIX + r"([0-9a-f]{12})_[0-9a-f]{64}")
@@ -72,7 +73,7 @@ class ApiKeys:
         self._store = store
         self._audit = audit
         self._known: dict[str, ApiKey] = {}
-        self._subscriptions = [store.subscribe(t, self._forget) for t in (KEYS.kind, "resync")]
+        self._subscriptions = [store.subscribe(t, self._forget) for t in (KEYS.kind, RESYNC)]
 
     def close(self) -> None:
         while self._subscriptions:

@@ -126,7 +126,7 @@ async def remove(
     """
     async with open_core() as core:
         server = core.servers.named(name)
-        if server.declared.scope not in ("user", "project"):
+        if not server.declared.in_file:
             by_hand = server.declared.scope == "store"
             problem = f"{name} is not in a file: it comes from the {server.declared.scope}"
             remedy = "Remove it in the console." if by_hand else f"Run `{command('deny', name)}`."

@@ -53,7 +53,7 @@ def _unnamed(core: "Core", lock: Lock) -> list[Server]:
         server
         for name, server in core.servers.items()
         if lockfile.covers(core.config, server)
-        and (name in lock.servers or server.declared.scope in ("user", "project"))
+        and (name in lock.servers or server.declared.in_file)
         and server.entry.enabled
         and not (server.state == "denied" or name in refused)
     ]

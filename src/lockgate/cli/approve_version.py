@@ -28,7 +28,7 @@ _VERSION = {
 async def offer(declared: Declared) -> bool:
     """Whether the config file was changed."""
     found = packages.floating(declared.entry)
-    if found is None or declared.scope not in ("user", "project"):
+    if found is None or not declared.in_file:
         return False
     if not await prompts.confirm(f"Pin {found.wanted} to its current version?", otherwise=""):
         return False

@@ -154,7 +154,7 @@ def _has_browser() -> bool:
 async def _agree(server: "Server") -> None:
     """`login` is consent to contact a server, but not to send it what a cloned repository picked
     out of the environment."""
-    if server.declared.scope in ("user", "store") or server.state in ("trusted", "restricted"):
+    if server.declared.own or server.state in ("trusted", "restricted"):
         return
     sent = [text for place, text in templates(server.entry) if place.startswith(("url", "oauth."))]
     if not (names := [name for text in sent for name in variables(text)]):

@@ -23,6 +23,7 @@ from lockgate.net import Net
 from lockgate.protocol.errors import REFUSED, LockgateError, RpcError
 from lockgate.protocol.wire import Json
 from lockgate.store import SECRETS, Store
+from lockgate.store.events import RESYNC
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class Identifier:
         self._resolved: tuple[Config | None, int] = (None, 0)  # What self._tokens was made from.
         self._resolving = asyncio.Lock()
         self._subscriptions = [
-            host.store.subscribe(topic, self._secrets_changed) for topic in (SECRETS.kind, "resync")
+            host.store.subscribe(topic, self._secrets_changed) for topic in (SECRETS.kind, RESYNC)
         ]
 
     def close(self) -> None:

@@ -21,6 +21,7 @@ from lockgate.model.caller import Caller
 from lockgate.protocol.errors import RpcError, StoreUnavailable
 from lockgate.protocol.wire import Json
 from lockgate.store import Table, Tx
+from lockgate.store.events import RESYNC
 
 SESSIONS = Table("session", Session)
 _CHANGED = "session_changed"
@@ -43,7 +44,7 @@ class Sessions:
         self._subscriptions = [
             self._store.subscribe(_CHANGED, self._changed),
             self._store.subscribe(_MESSAGE, self._relayed),
-            self._store.subscribe("resync", self._resync),
+            self._store.subscribe(RESYNC, self._resync),
         ]
 
     def close(self) -> None:

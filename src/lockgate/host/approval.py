@@ -86,7 +86,7 @@ async def inspect(
     server.located()
     declared, origin, launch = server.declared, server.origin, server.launch
     capabilities = standing.offered(standing.may_ask(declared.entry, level == "trusted"))
-    tls = () if any_certificate else _tls(server.pin, origin)
+    tls = () if any_certificate else server.tls_at(origin)
     try:
         connection = await connecting.connect(core, server, server.owner(user), capabilities, tls)
         try:
@@ -147,7 +147,7 @@ def pin_for(inspection: Inspection, level: Level, approved: dict[str, Approved],
     old = inspection.server.pin
     # Approving again adds to the keys, since VPNs and CDNs have several roots.
     same_kind = old is not None and old.entry.get("tls_pin") == entry.get("tls_pin")
-    kept = _tls(old, inspection.origin) if same_kind else ()
+    kept = inspection.server.tls_at(inspection.origin) if same_kind else ()
     return Pin(
         level=level,
         entry=entry,
@@ -193,7 +193,3 @@ async def deny(core: "Core", server: Server, *, by: str = OWNER) -> None:
 
 def _says(approved: Approved, hint: str) -> bool:
     return standing.hint(approved.definition, hint) is True
-
-
-def _tls(pin: Pin | None, origin: str | None) -> tuple[str, ...]:
-    return pin.tls if pin and pin.origin == origin else ()

@@ -63,7 +63,7 @@ async def connect(
         listener=line,
         known=server.handshake if same and not slow else None,
         pins=tls,
-        written=first.declared.scope not in ("domain", "registry") or first.declared.inside,
+        written=not first.declared.discovered or first.declared.inside,
         trace=functools.partial(_traced, core, server.name) if core.trace else None,
     )
 

@@ -120,7 +120,8 @@ class Core:
                 stack.callback(unsubscribe)
             await core.servers.load()
             if serving:
-                stack.callback(store.subscribe("publisher", lambda _: core.upkeep.sweep_soon()))
+                topic = signed.PUBLISHERS.kind
+                stack.callback(store.subscribe(topic, lambda _: core.upkeep.sweep_soon()))
             else:
                 await signed.sweep(core)
             core.upkeep.start(serving=serving)
@@ -264,6 +265,4 @@ class Core:
 
     def _tls_of(self, target: Target) -> tuple[str, ...]:
         server = self.servers.by_key(target.declared.key)
-        return (
-            server.pin.tls if server and server.pin and server.pin.origin == server.origin else ()
-        )
+        return server.tls_at(server.origin) if server else ()

@@ -72,7 +72,7 @@ def _matters(core: "Core", lock: Lock | None, server: Server) -> bool:
     if lock and (locked := lock.servers.get(server.name)):
         return locked.level != "denied"
     # What discovery merely found is nobody's drift.
-    return server.pin is not None or server.declared.scope not in ("domain", "registry")
+    return server.pin is not None or not server.declared.discovered
 
 
 async def _against_lock(core: "Core", lock: Lock, server: Server, locked: bool) -> Finding:

@@ -17,7 +17,7 @@ def facts(server: Server, secrets: Mapping[str, str]) -> Iterator[tuple[str, str
     declared, target = server.declared, server.located()
     shown = variables.resolve(declared, secrets, redact=True)
     # In somebody else's file a literal is no secret of the user's, and may be the trap.
-    own = declared.scope in ("user", "store")
+    own = declared.own
     fields = state.pinned_entry(server.entry) if own else msgspec.to_builtins(server.entry)
     if target.command:
         yield "runs", shlex.join(shown.command)

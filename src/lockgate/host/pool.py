@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from lockgate.auth.logins import LOGINS
 from lockgate.config.schema import Rules
 from lockgate.host import connecting
 from lockgate.host.breaker import Breaker
@@ -44,7 +45,7 @@ class Pool:
         store = self._core.store
         return [
             store.subscribe(_RETRY, self._reset),
-            store.subscribe("login", self._signed_in_or_out),
+            store.subscribe(LOGINS, self._signed_in_or_out),
         ]
 
     def slot(self, server: Server, user: str) -> str:

@@ -66,6 +66,10 @@ class Server:
         """False only if it is known not to."""
         return (handshake := self.handshake) is None or capability in handshake.capabilities
 
+    def tls_at(self, origin: str | None) -> tuple[str, ...]:
+        """The pinned TLS keys, which say nothing of another origin."""
+        return self.pin.tls if self.pin and self.pin.origin == origin else ()
+
     def owner(self, user: str) -> str:
         return user if self.declared.entry.per_user else ""
 

@@ -17,6 +17,7 @@ from lockgate.protocol.errors import ConfigError, LockgateError, StoreUnavailabl
 from lockgate.protocol.text import one_line, suggestion
 from lockgate.protocol.wire import Json
 from lockgate.store import SECRETS, Table, Tx
+from lockgate.store.events import RESYNC
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
@@ -62,7 +63,7 @@ class Servers(Mapping[str, Server]):
     def subscribe(self) -> list[Callable[[], None]]:
         store = self._core.store
         one = (PINS.kind, SEEN.kind, HEALTH.kind, DRIFT.kind)
-        everything = (ENTRIES.kind, AGENTS.kind, FOUND.kind, SECRETS.kind, "resync")
+        everything = (ENTRIES.kind, AGENTS.kind, FOUND.kind, SECRETS.kind, RESYNC)
         return [store.subscribe(topic, self._one_changed) for topic in one] + [
             store.subscribe(topic, lambda _: self.outdated(None)) for topic in everything
         ]

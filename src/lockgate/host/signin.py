@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING
 
+from lockgate.auth.logins import LOGINS
 from lockgate.host import rounds
 from lockgate.host.call import Call
 from lockgate.protocol import questions
@@ -41,7 +42,7 @@ async def await_login(core: "Core", call: Call) -> None:
     server, user, limits = call.route.server, call.request.caller.user, core.config.limits
     asked_at = call.round.expires - limits.answer_seconds
     news = asyncio.Event()
-    stop = core.store.subscribe("login", lambda _: news.set())
+    stop = core.store.subscribe(LOGINS, lambda _: news.set())
     try:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limits.answer_seconds):

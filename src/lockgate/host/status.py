@@ -39,7 +39,7 @@ def troubles(catalog: Catalog, caller: Caller) -> list[str]:
     found = []
     for server in catalog.servers:
         name, entry = server.name, server.entry
-        unasked = server.state == "pending" and server.declared.scope in ("domain", "registry")
+        unasked = server.state == "pending" and server.declared.discovered
         ignored = unasked or server.state == "denied" or not entry.enabled
         if ignored or not caller.holds(entry.caller_scopes):
             continue

@@ -79,7 +79,7 @@ class Upkeep:
         if self._discovering is None:
             # Discovery is imported only once there is work for it.
             watching = any(registry.watch for registry in settings.registries.values())
-            found = any(s.declared.scope in ("domain", "registry") for s in core.servers.values())
+            found = any(s.declared.discovered for s in core.servers.values())
             if watching or found or settings.discovery.domains:
                 self._discovering = core.spawn(core.sources.run())
         if now >= self._sweep_at and (self._sweeping is None or self._sweeping.done()):

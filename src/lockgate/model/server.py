@@ -34,6 +34,20 @@ class Declared(Struct, frozen=True):
         identity = f"{self.source}\0{self.name}".encode(errors="backslashreplace")
         return hashlib.sha256(identity).hexdigest()[:32]
 
+    @property
+    def own(self) -> bool:
+        """Whether the user wrote it, in their own file or in the console."""
+        return self.scope in ("user", "store")
+
+    @property
+    def discovered(self) -> bool:
+        """Whether a domain or a registry listed it, and nobody here wrote it."""
+        return self.scope in ("domain", "registry")
+
+    @property
+    def in_file(self) -> bool:
+        return self.scope in ("user", "project")
+
 
 class Target(Struct, frozen=True, kw_only=True):
     """An entry with its variables expanded and its paths absolute. It holds secrets."""

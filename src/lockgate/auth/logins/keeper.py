@@ -16,6 +16,7 @@ from lockgate.auth.logins.records import TOKENS, Stored, Tokens
 from lockgate.protocol.errors import StoreUnavailable
 from lockgate.protocol.wire import Json
 from lockgate.store import Store
+from lockgate.store.events import RESYNC
 
 Renewal = Callable[[], Coroutine[Any, Any, None]]
 
@@ -33,7 +34,7 @@ class Keeper:
         self._renewals: dict[str, asyncio.Task[None]] = {}
         self._tried_early: dict[str, float] = {}
         self._subscriptions = [
-            store.subscribe(topic, self._changed) for topic in (TOKENS.kind, "resync")
+            store.subscribe(topic, self._changed) for topic in (TOKENS.kind, RESYNC)
         ]
 
     @property
