@@ -19,7 +19,6 @@ from lockgate.host.server import Server
 from lockgate.model.pin import ApprovedLevel, Level
 from lockgate.protocol.errors import LockgateError, TrustError
 from lockgate.protocol.text import one_line
-from lockgate.trust import definitions
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
@@ -198,8 +197,7 @@ class _Review:
     def _show_definitions(self, inspection: Inspection) -> None:
         for key in inspection.tls:
             output.line(f"  TLS key ({inspection.declared.entry.tls_pin}): {key}", "dim")
-        own = {definitions.split(key)[1] for key in inspection.definitions}
-        others = pins.other_tools(self.core, self.server) - own
+        others = pins.other_tools(self.core, self.server, inspection.definitions)
         hints = sum(view.change(change, others) for change in inspection.changes)
         for key, problem in inspection.broken.items():
             output.line(one_line(f"  withheld {key.replace(':', ' ', 1)}: {problem}"), "red")

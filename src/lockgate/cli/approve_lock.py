@@ -87,7 +87,7 @@ def _show(core: "Core", server: Server, pin: Pin) -> None:
     """The first time, a count and any hints. After that, what has changed."""
     let_in = {key: it.definition for key, it in pin.definitions.items() if it.level != "denied"}
     output.line(f"  To approve as {pin.level}: {view.count(let_in)}")
-    others = pins.other_tools(core, server) - {definitions.split(key)[1] for key in let_in}
+    others = pins.other_tools(core, server, let_in)
     for change in definitions.changes(server.approved, let_in):
         if server.approved:
             view.change(change, others)

@@ -21,7 +21,7 @@ from lockgate.config.variables import escape, templates, variables
 from lockgate.discovery.adding import entry_for, secret_prefix, secrets_of
 from lockgate.discovery.manifests import Site
 from lockgate.host import approval, pins
-from lockgate.host.records import AGENTS, DRIFT, ENTRIES, PINS
+from lockgate.host.records import AGENTS, ENTRIES
 from lockgate.host.server import Server
 from lockgate.model.candidate import Candidate
 from lockgate.model.entry import Entry, Policy, ToolRule
@@ -151,13 +151,12 @@ async def switch_tools(
     if not changed:
         return
 
-    def unchanged(tx: Tx) -> None:
-        if (tx.get(PINS, server.key), tx.get(DRIFT, server.key)) != (pin, None):
-            raise _overtaken(server.name)
-
     detail = {"levels": {key: it.level for key, it in changed.items()}}
     new = replace(pin, definitions=pin.definitions | changed)
-    await pins.save(core, server, new, by=by, outcome="switched", detail=detail, also=unchanged)
+    if not await pins.swap(
+        core, server, new, was=(pin, None), by=by, outcome="switched", detail=detail
+    ):
+        raise _overtaken(server.name)
     if any(switches.values()):  # Nobody followed its changes while it was off.
         core.spawn(core.pool.recheck([server], by))
 

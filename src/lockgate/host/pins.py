@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -48,6 +48,38 @@ async def save(
 
     await core.audit.commit(_record(core, server, by, outcome, detail), write)
     await core.servers.refresh(server)
+
+
+class _Overtaken(Exception):
+    """Somebody changed the pin, or revoked its key, meanwhile."""
+
+
+async def swap(
+    core: "Core",
+    server: Server,
+    pin: Pin,
+    *,
+    was: tuple[Pin | None, Failure | None],
+    by: str,
+    outcome: str,
+    detail: Json,
+    also: Callable[[Tx], None] | None = None,
+) -> bool:
+    """Save a pin only if the store still holds the pin and the drift in `was`. Otherwise the
+    other writer's word stands, and is in force when this returns False."""
+
+    def unchanged(tx: Tx) -> None:
+        if (tx.get(PINS, server.key), tx.get(DRIFT, server.key)) != was:
+            raise _Overtaken
+        if also:
+            also(tx)
+
+    try:
+        await save(core, server, pin, by=by, outcome=outcome, detail=detail, also=unchanged)
+    except _Overtaken:
+        await core.servers.refresh(server)
+        return False
+    return True
 
 
 async def forget(core: "Core", server: Server, *, by: str) -> None:
@@ -139,10 +171,6 @@ async def _publish(
         await core.store.write(write)
 
 
-class _Overtaken(Exception):
-    """Somebody changed the pin meanwhile, and their word stands."""
-
-
 async def _let_through(core: "Core", server: Server, seen: Seen) -> bool:
     """Pin what `new_tools` and `changes` let in without review."""
     pin, entry = server.pin, server.entry
@@ -164,29 +192,24 @@ async def _let_through(core: "Core", server: Server, seen: Seen) -> bool:
     if not taken:
         return False
 
-    def unchanged(tx: Tx) -> None:
-        if (tx.get(PINS, server.key), tx.get(DRIFT, server.key)) != (pin, None):
-            raise _Overtaken
-
     diff = {
         key: {"old": (old := pin.definitions.get(key)) and old.definition, "new": it.definition}
         for key, it in taken.items()
     }
     wider = replace(pin, definitions=pin.definitions | taken)
-    try:
-        await save(core, server, wider, by="", outcome="accepted", detail=diff, also=unchanged)
-    except _Overtaken:
-        await core.servers.refresh(server)
+    await swap(core, server, wider, was=(pin, None), by="", outcome="accepted", detail=diff)
     return True
 
 
-def other_tools(core: "Core", server: Server) -> set[str]:
-    """The tools of other servers, which this server's definitions have no reason to mention."""
+def other_tools(core: "Core", server: Server, offered: Iterable[str] = ()) -> set[str]:
+    """The tools of other servers, which this server's definitions have no reason to mention.
+    `offered` are the keys of definitions under review, whose names are its own too."""
     theirs = {
         key for other in core.servers.values() if other is not server for key in other.approved
     }
     own = server.approved.keys() | {key for seen in server.seen.values() for key in seen.digests}
-    return {name for kind, name in map(definitions.split, theirs - own) if kind == "tool"}
+    names = {name for kind, name in map(definitions.split, theirs - own) if kind == "tool"}
+    return names - {definitions.split(key)[1] for key in offered}
 
 
 def _record(core: "Core", server: Server, by: str, outcome: str, detail: Json | None) -> Record:

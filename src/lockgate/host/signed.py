@@ -256,10 +256,6 @@ def _kept(server: Server, verified: "Verified") -> dict[str, Approved]:
     }
 
 
-class _Overtaken(Exception):
-    """Somebody changed the pin, or revoked the key, meanwhile."""
-
-
 async def _save(
     core: "Core",
     server: Server,
@@ -274,8 +270,6 @@ async def _save(
     seen = pins.observe(server, live, pin) if live else None
 
     def also(tx: Tx) -> None:
-        if (tx.get(PINS, server.key), tx.get(DRIFT, server.key)) != (old, drift):
-            raise _Overtaken
         if seen:
             tx.delete(HEALTH, f"{server.key}/{server.owner(OWNER)}")
             pins.put_seen(tx, server, server.owner(user), seen)
@@ -285,7 +279,6 @@ async def _save(
         "publisher": pin.signature and pin.signature.publisher,
         "definitions": [key for key, it in pin.definitions.items() if before.get(key) != it],
     }
-    try:
-        await pins.save(core, server, pin, by="", outcome="signed", detail=detail, also=also)
-    except _Overtaken:
-        await core.servers.refresh(server)
+    await pins.swap(
+        core, server, pin, was=(old, drift), by="", outcome="signed", detail=detail, also=also
+    )
