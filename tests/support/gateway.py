@@ -162,7 +162,7 @@ class Project:
 
         async with self.core(serving=True, **options) as core:
             app = App(core, no_auth=no_auth)
-            key = None if no_auth else await app.identifier.first_key()
+            key = None if no_auth else await app.identifier.keys.first()
             async with listening(app, bind("127.0.0.1", 0)) as base:
                 yield Served(base, key, core=core, app=app)
 

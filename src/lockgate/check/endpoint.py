@@ -18,19 +18,14 @@ from lockgate.protocol import messages, versions, wire
 from lockgate.protocol.errors import RpcError, ServerError
 from lockgate.protocol.identity import IMPLEMENTATION
 from lockgate.protocol.wire import Json
+from lockgate.upstream.handshake import modern_meta
 
 Opening = Literal["discover", "initialize", "stream"]
 OPENINGS: tuple[Opening, ...] = ("discover", "initialize", "stream")
 FOREIGN_ORIGIN = "https://lockgate-check.invalid"
 
 _POST = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
-_DISCOVER = {
-    "_meta": {
-        versions.VERSION_KEY: versions.MODERN,
-        versions.CAPABILITIES_KEY: {},
-        versions.CLIENT_INFO_KEY: IMPLEMENTATION,
-    }
-}
+_DISCOVER = {"_meta": modern_meta({})}
 _INITIALIZE = {
     "protocolVersion": versions.LEGACY[0],
     "capabilities": {},

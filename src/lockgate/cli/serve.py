@@ -75,7 +75,7 @@ async def _announce(app: App, url: str) -> None:
     output.line(await sessions.welcome(core, core.public_url or url))
     for trouble in troubles(core.catalog(Caller()), Caller()):
         output.line(trouble, "yellow")
-    if not app.no_auth and (key := await app.identifier.first_key()):
+    if not app.no_auth and (key := await app.identifier.keys.first()):
         output.line(f"API key (shown only this once): {key}")
         output.line("Clients send it as `Authorization: Bearer KEY`.")
 

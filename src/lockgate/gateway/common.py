@@ -17,7 +17,7 @@ EXPENDABLE = frozenset({"notifications/progress", "notifications/message"})
 
 def refusal(status: int, code: str, message: str, **headers: str) -> RpcError:
     if status == 503:
-        headers["Retry-After"] = "1"
+        headers.setdefault("Retry-After", "1")
     return RpcError(REFUSED, message, {"code": code}, status=status, headers=headers)
 
 

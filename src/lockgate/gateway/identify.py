@@ -18,9 +18,10 @@ from lockgate.auth import keys, tokens
 from lockgate.config.files import Config
 from lockgate.config.schema import Agent, Identity
 from lockgate.config.variables import Expander
+from lockgate.gateway.common import refusal
 from lockgate.model.caller import Caller
 from lockgate.net import Net
-from lockgate.protocol.errors import REFUSED, LockgateError, RpcError
+from lockgate.protocol.errors import LockgateError, RpcError
 from lockgate.protocol.wire import Json
 from lockgate.store import SECRETS, Store
 from lockgate.store.events import RESYNC
@@ -54,7 +55,7 @@ class Identifier:
     def __init__(self, host: Surroundings, *, no_auth: bool) -> None:
         self._host = host
         self._no_auth = no_auth
-        self._keys = keys.ApiKeys(host.store, host.audit)
+        self.keys = keys.ApiKeys(host.store, host.audit)
         self._tokens: tokens.Tokens | None = None
         self._secrets_version = 0
         self._resolved: tuple[Config | None, int] = (None, 0)  # What self._tokens was made from.
@@ -64,14 +65,11 @@ class Identifier:
         ]
 
     def close(self) -> None:
-        self._keys.close()
+        self.keys.close()
         while self._subscriptions:
             self._subscriptions.pop()()
         if self._tokens:
             self._tokens.close()
-
-    async def first_key(self) -> str | None:
-        return await self._keys.first()
 
     async def identify(self, headers: dict[str, str], agent: str | None) -> Caller:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -89,7 +87,7 @@ class Identifier:
         except LockgateError as error:
             log.warning("A caller could not be identified: %s", error)
             problem = "Credentials cannot be checked just now"
-            raise _refusal(503, error.code, problem, {"Retry-After": "5"}) from None
+            raise refusal(503, error.code, problem, **{"Retry-After": "5"}) from None
         reason = "That is not an API key of this gateway" if credential else ""
         raise self._unauthorized(agent, reason)
 
@@ -118,7 +116,7 @@ class Identifier:
         return document | ({"scopes_supported": list(identity.scopes)} if identity.scopes else {})
 
     async def _by_key(self, secret: str, agent: str | None, run: str | None) -> Caller:
-        if (key := await self._keys.verify(secret)) is None:
+        if (key := await self.keys.verify(secret)) is None:
             raise tokens.InvalidToken("The API key is unknown, expired or revoked")
         if key.agent is None:
             agent = self._existing(agent)
@@ -128,7 +126,7 @@ class Identifier:
         run = run if key.sets_run else None
         if run is not None and not _RUN.fullmatch(run):
             problem = "Lockgate-Run must be 1 to 128 ASCII characters without spaces"
-            raise _refusal(400, "run_invalid", problem)
+            raise refusal(400, "run_invalid", problem)
         scopes = None if key.scopes is None else frozenset(key.scopes)
         return Caller(user=key.user, agent=agent, scopes=scopes, run=run)
 
@@ -169,7 +167,7 @@ class Identifier:
 
     def _existing(self, agent: str | None) -> str | None:
         if agent is not None and agent not in self._host.agents:
-            raise _refusal(404, "agent_unknown", "There is no such agent")
+            raise refusal(404, "agent_unknown", "There is no such agent")
         return agent
 
     def _identity(self) -> Identity | None:
@@ -185,7 +183,7 @@ class Identifier:
         headers = self._challenge(agent, identity.scopes if identity else (), **details)
         wanted = "an access token or an API key" if identity else "an API key"
         problem = reason or f"Send {wanted} as `Authorization: Bearer ...`"
-        return _refusal(401, "unauthenticated", problem, headers)
+        return refusal(401, "unauthenticated", problem, **headers)
 
     def _challenge(self, agent: str | None, scopes: Iterable[str], **fields: str) -> dict[str, str]:
         fields = {"realm": "lockgate", **fields}
@@ -207,10 +205,4 @@ def _granted(wanted: str | None, granted: list[str]) -> str:
     if wanted in granted or (wanted is None and granted):
         return wanted or granted[0]
     problem = "this agent" if wanted else "any agent"
-    raise _refusal(403, "agent_forbidden", f"These credentials are not granted {problem}")
-
-
-def _refusal(
-    status: int, code: str, message: str, headers: dict[str, str] | None = None
-) -> RpcError:
-    return RpcError(REFUSED, message, {"code": code}, status=status, headers=headers)
+    raise refusal(403, "agent_forbidden", f"These credentials are not granted {problem}")

@@ -15,7 +15,6 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from lockgate.auth.keys import ApiKeys
 from lockgate.gateway import asgi
 from lockgate.gateway.common import problem_of, refusal
 from lockgate.gateway.workers import METRICS_FOLDER
@@ -35,7 +34,7 @@ SAMPLE_SECONDS = 1
 class Metrics(Collector):
     def __init__(self, app: "App") -> None:
         self._core = core = app.core
-        self._keys = ApiKeys(core.store, core.audit)
+        self._keys = app.identifier.keys
         self._registry = prometheus.CollectorRegistry()
         self._registry.register(self)
         own: prometheus.CollectorRegistry | None = self._registry
@@ -83,7 +82,6 @@ class Metrics(Collector):
 
     async def close(self) -> None:
         self._sampling.cancel()
-        self._keys.close()
         self._core.observers.remove(self._observe)
 
     def collect(self) -> Iterable[Metric]:

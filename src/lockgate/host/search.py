@@ -19,6 +19,7 @@ from lockgate.model.pin import INSTRUCTIONS
 from lockgate.policy import schemas
 from lockgate.protocol import wire
 from lockgate.protocol.errors import ConfigError
+from lockgate.protocol.messages import tool_text
 from lockgate.protocol.wire import Json
 
 if TYPE_CHECKING:  # At run time these wait for the first search: listing TOOLS must stay cheap.
@@ -93,7 +94,7 @@ def found(definitions: Sequence[Json]) -> Json:
     keys = ("name", "description", "inputSchema")
     tools = [{key: tool[key] for key in keys if key in tool} for tool in definitions]
     text = wire.text({"tools": tools}) if tools else "No tool matches. Try other words."
-    return {"resultType": "complete", "content": [{"type": "text", "text": text}]}
+    return tool_text(text)
 
 
 class Search:
@@ -159,7 +160,7 @@ class Search:
             model = Model(name, self._core.config.main_file.parent)
         except ImportError:
             problem = "Embeddings need ONNX Runtime"
-            remedy = "Install Lockgate's `embeddings` extra."
+            remedy = "Install the `embeddings` extra: `pip install '.[embeddings]'` in a clone."
             raise ConfigError("extra_missing", problem, remedy=remedy) from None
         return model, functools.lru_cache(_KEPT_VECTORS)(model.embed)
 

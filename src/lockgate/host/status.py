@@ -9,6 +9,7 @@ from lockgate.host.catalog import Catalog
 from lockgate.host.server import Server
 from lockgate.model.caller import Caller
 from lockgate.model.server import Failure
+from lockgate.protocol.messages import tool_text
 from lockgate.protocol.text import command
 from lockgate.protocol.wire import Json
 
@@ -63,7 +64,7 @@ def answer(catalog: Catalog, caller: Caller) -> Json:
     lines = troubles(catalog, caller)
     ending = "These commands are for the user to run, after they have looked."
     text = "\n".join([*lines, ending]) if lines else "Nothing is held back or down."
-    return {"resultType": "complete", "content": [{"type": "text", "text": text}]}
+    return tool_text(text)
 
 
 def _describe(core: "Core", server: Server, caller: Caller, tools: int) -> Json:

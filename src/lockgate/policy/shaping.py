@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lockgate.protocol import wire
+from lockgate.protocol.messages import tool_text
 from lockgate.protocol.wire import Json, as_list
 
 _ONLY_BINARY = "[The result held only binary content, which was left out.]"
@@ -26,7 +27,7 @@ def as_text(result: Json, max_bytes: int) -> Json:
     if (size := len(text.encode(errors="surrogatepass"))) > max_bytes:
         note = f"\n[Cut: the whole result has {size} bytes, and the limit is {max_bytes}.]"
         text = _cut(text, max(0, max_bytes - len(note))) + note[:max_bytes]
-    shaped = {"resultType": "complete", "content": [{"type": "text", "text": text}]}
+    shaped = tool_text(text)
     return {**shaped, "isError": result["isError"] is True} if "isError" in result else shaped
 
 

@@ -33,9 +33,14 @@ def error(id: RequestId | None, problem: RpcError) -> Json:
     return {"jsonrpc": "2.0", "id": id, "error": problem.to_json()}
 
 
+def tool_text(text: str) -> Json:
+    """A finished tool result of one text block."""
+    return {"resultType": "complete", "content": [{"type": "text", "text": text}]}
+
+
 def tool_error(text: str) -> Json:
     """A failed tool result, which the model gets to read."""
-    return {"resultType": "complete", "content": [{"type": "text", "text": text}], "isError": True}
+    return tool_text(text) | {"isError": True}
 
 
 def id_of(message: Any) -> RequestId | None:
