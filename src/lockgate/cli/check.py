@@ -3,17 +3,14 @@
 import contextlib
 import difflib
 import functools
-import re
-import uuid
 from collections.abc import AsyncIterator
 from enum import StrEnum
-from itertools import groupby, pairwise
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
-from msgspec.structs import replace
 
 from lockgate.auth.credentials import Credentials
 from lockgate.check import published
@@ -22,19 +19,17 @@ from lockgate.check.rules import RULES
 from lockgate.check.run import Check
 from lockgate.cli import output
 from lockgate.cli.context import OPTIONS, AsJson, load_config, open_core, trace
-from lockgate.config import variables
+from lockgate.cli.target import checked_url, target_of
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Publisher
 from lockgate.model.caller import OWNER
-from lockgate.model.entry import Entry
-from lockgate.model.server import Declared, Target
-from lockgate.net import Net, urls
+from lockgate.model.server import Target
+from lockgate.net import Net
 from lockgate.protocol import wire
-from lockgate.protocol.errors import RpcError, ServerError
+from lockgate.protocol.errors import RpcError
 from lockgate.protocol.text import one_line
 
 _STYLES: dict[str, output.Style] = {"error": "red", "warning": "yellow", "note": "cyan"}
-_ADDRESS = re.compile(r"[\w.-]+:[0-9]+(?:/.*)?|[\w-]+(?:\.[\w-]+)+/.*")
 
 
 class Profile(StrEnum):
@@ -102,7 +97,7 @@ async def check(
         calls=[_call(text) for text in call or ()],
         ignore=[_rule(text) for text in ignore or ()],
         prefix=prefix,
-        public_url=public_url and _url(public_url),
+        public_url=public_url and checked_url(public_url),
         sign_in=functools.partial(_signed_in, target) if login else None,
         trace=trace if OPTIONS.get().trace else None,
     )
@@ -145,58 +140,6 @@ async def _signed_in(target: Target, net: Net) -> AsyncIterator[Credentials]:
         finally:
             await logins.logout(target, "", user=OWNER)
             await logins.close()
-
-
-def target_of(
-    words: list[str], headers: list[str], env: list[str], ca_file: Path | None, allow_http: bool
-) -> Target:
-    """The shell has had its turn, so nothing here is expanded again."""
-    first, *rest = map(variables.escape, words)
-    remote = "://" in first
-    if remote and (rest or env):
-        raise typer.BadParameter("a URL takes neither arguments nor --env")
-    if not (remote or rest) and _ADDRESS.fullmatch(first) and not Path(first).exists():
-        raise typer.BadParameter("a URL begins with https:// or http://")
-    if not remote and (headers or not first):
-        raise typer.BadParameter("give a URL, or after -- a command, which takes no --header")
-    entry = Entry(
-        url=_url(first) if remote else None,
-        headers=dict(_pair(text, ":", "--header") for text in headers),
-        ca_file=variables.escape(str(ca_file)) if ca_file else None,
-        allow_http=allow_http,
-        command=None if remote else first,
-        args=tuple(rest),
-        env=dict(_pair(text, "=", "--env") for text in env),
-    )
-    # A source of its own, so that it shares no token with a declared server or another check.
-    declared = Declared("the checked server", entry, uuid.uuid4().hex, "user", str(Path.cwd()))
-    target = variables.resolve(declared, {})
-    return replace(target, secrets=target.secrets | _secret_arguments(words[1:]))
-
-
-def _secret_arguments(words: list[str]) -> set[str]:
-    """The values of flags such as --token, since a report quotes the command and gets shared."""
-    pairs = [*pairwise(words), *(word.partition("=")[::2] for word in words)]
-    return {
-        value
-        for flag, value in pairs
-        if flag.startswith("-") and "=" not in flag and variables.looks_secret(flag) and value
-    }
-
-
-def _url(text: str) -> str:
-    try:
-        urls.parse(text)
-    except ServerError as error:
-        raise typer.BadParameter(error.message) from None
-    return text
-
-
-def _pair(text: str, mark: str, flag: str) -> tuple[str, str]:
-    name, found, value = text.partition(mark)
-    if not (found and name.strip()):  # The text may be a secret, so it is not repeated.
-        raise typer.BadParameter(f"{flag} takes NAME{mark}VALUE")
-    return name.strip(), variables.escape(value.strip() if mark == ":" else value)
 
 
 def _call(text: str) -> tuple[str, wire.Json]:

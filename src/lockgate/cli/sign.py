@@ -13,8 +13,8 @@ import typer
 from msgspec.structs import replace
 
 from lockgate.cli import approve_view, output
-from lockgate.cli.check import target_of
 from lockgate.cli.context import AsJson, open_core
+from lockgate.cli.target import checked_url, target_of
 from lockgate.config.edit import write_atomically
 from lockgate.config.files import read_text
 from lockgate.config.limits import Limits
@@ -148,11 +148,7 @@ async def sign(
 def _endpoint(url: str) -> str:
     if not url:
         raise typer.BadParameter("a command needs --endpoint, the URL at which it will be served")
-    try:
-        urls.parse(url)
-    except ServerError as error:
-        raise typer.BadParameter(error.message) from None
-    return url.partition("?")[0]
+    return checked_url(url).partition("?")[0]
 
 
 async def _list(declared: Declared) -> Live:
