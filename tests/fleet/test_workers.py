@@ -10,14 +10,10 @@ import pytest
 
 from tests.fleet.test_observing import new_key, scrape
 from tests.support.clients import ERAS
-from tests.support.processes import eventually
+from tests.support.processes import eventually, running
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="workers need POSIX")
 CONSENTS = {"capabilities": {"elicitation": {}}, "answer": lambda *_: {"action": "accept"}}
-
-
-def running(process):
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 async def test_workers_share_the_work_are_replaced_and_drain(project, peer, stack):
@@ -50,7 +46,7 @@ async def test_workers_share_the_work_are_replaced_and_drain(project, peer, stac
     peer.release("k")
     assert await call == "k"
     assert await asyncio.to_thread(served.process.wait) == 0
-    assert not any(map(running, workers))
+    assert not any(running(worker.pid) for worker in workers)
 
     lines = served.log.read_text().splitlines()
     assert sum(line.startswith("Serving") for line in lines) == 1
@@ -65,7 +61,7 @@ async def test_workers_end_with_a_supervisor_that_is_killed(project, stack):
     await eventually(lambda: len(supervisor.children()) == 2)
     workers = supervisor.children()
     supervisor.kill()
-    await eventually(lambda: not any(map(running, workers)))
+    await eventually(lambda: not any(running(worker.pid) for worker in workers))
 
 
 def test_a_bad_config_is_reported_once(project):

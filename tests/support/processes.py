@@ -7,6 +7,8 @@ import socket
 import subprocess
 import time
 
+import psutil
+
 PATIENCE = 90  # Only ever reached by a failing test, so it can be generous to a busy machine.
 
 
@@ -50,3 +52,10 @@ async def eventually(check):
             return value
         await asyncio.sleep(0.02)
     raise TimeoutError(f"{check} never held")
+
+
+def running(pid):
+    """A process that has ended and waits to be reaped does not count."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import logging
 import signal
 import subprocess
@@ -13,16 +12,10 @@ from lockgate.model.server import Handshake
 from lockgate.protocol.errors import ServerError
 from lockgate.upstream import Exchange, launch
 from tests.support import needs
-from tests.support.processes import eventually
+from tests.support.processes import eventually, running
 from tests.upstream.peers import Heard, call, said, script, text
 
 BRISK = {"stop_seconds": 0.1}
-
-
-def running(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 async def test_banner(start, connect, caplog):
