@@ -14,7 +14,7 @@ _INTRODUCTION = """\
 
 This page is `lockgate COMMAND --help` for every command. `make docs` writes it.
 
-- `-c FILE`, `--verbose` and `--trace` go before the command.
+- `-c FILE` goes before the command. `--verbose` and `--trace` go before or after it.
 - The exit status is 0 if all is well, 1 if something failed, 2 for wrong usage or a wrong config,
   and 3 for drift or a trust refusal. Errors carry a [code](errors.md).
 - `--json` prints one document on stdout; `log` prints one record a line.

@@ -2,7 +2,9 @@ import asyncio
 import sys
 
 import pytest
+from aiohttp import web
 
+from tests.support.issuer import serving
 from tests.support.model import MODEL, scripted
 from tests.support.needs import ROOT
 
@@ -57,6 +59,18 @@ async def test_failures_have_a_code_and_no_traceback(project, fake, steps, words
         ran = await project.acli("ask", "Go", *words)
     assert (ran.status, ran.out) == (status, "") and code in ran.err and "Traceback" not in ran.err
     assert len(model.requests) <= 3
+
+
+@pytest.mark.parametrize("model", [MODEL, "openai-responses:scripted"])
+@pytest.mark.parametrize("body", ["{}", "[]", "<html>", '{"output": [1], "choices": [1]}'])
+async def test_a_malformed_answer_is_the_providers_fault(project, model, body):
+    async def answer(_):
+        return web.Response(text=body, content_type="application/json")
+
+    async with serving(answer) as origin:
+        project.write().variables = {"OPENAI_BASE_URL": origin, "OPENAI_API_KEY": "unused"}
+        ran = await project.acli("ask", "Go", "--model", model)
+    assert ran.status == 1 and "model_failed" in ran.err
 
 
 async def test_the_model_can_be_set_in_the_config(project):

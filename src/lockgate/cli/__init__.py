@@ -60,7 +60,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # Closed. The next file to be opened would take its place.
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))
-    if "stdio" in (words := list(sys.argv[1:] if arguments is None else arguments)):
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except KeyboardInterrupt:  # Typer catches it too, but only once it is imported.
+        raise SystemExit(130) from None
+
+
+def _run(words: list[str]) -> None:
+    if "stdio" in words:
         from lockgate.cli.stdio_start import run_if_plain
 
         run_if_plain(words)

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec import structs
 
-from lockgate.cli import output
+from lockgate.cli import output, prompts
 from lockgate.cli.add_steps import DryRun, Inputs, ask_inputs, check_inputs, pairs, save
 from lockgate.cli.context import open_core
 from lockgate.cli.discover import finder_of, finish, look
@@ -181,7 +180,7 @@ async def _find(core: "Core", words: list[str], via: str | None) -> list[Candida
 
 def _read_stdin() -> str:
     try:
-        if len(data := sys.stdin.buffer.read(MAX_FILE_BYTES + 1)) <= MAX_FILE_BYTES:
+        if len(data := prompts.piped(MAX_FILE_BYTES)) <= MAX_FILE_BYTES:
             return data.decode("utf-8-sig")
         problem = f"is larger than the limit of {MAX_FILE_BYTES} bytes"
     except UnicodeDecodeError:

@@ -1,6 +1,5 @@
 """`lockgate call`, `read` and `prompt`: one request, down the same path as any client's."""
 
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -96,7 +95,7 @@ def _parse(core: Core, text: str) -> Json:
     limits = core.config.limits
     data = text.encode(errors="surrogateescape")
     if text == "-":
-        data = sys.stdin.buffer.read(limits.request_bytes + 1)
+        data = prompts.piped(limits.request_bytes)
     try:
         if len(data) > limits.request_bytes:
             raise RpcError(INVALID_PARAMS, f"It is over the limit of {limits.request_bytes} bytes")

@@ -73,6 +73,9 @@ def finder_of(core: "Core") -> Finder:
 async def look(finder: Finder, thing: str, *, published: bool = False) -> Found:
     if os.path.isfile(thing):  # noqa: PTH113 (Path.is_file raises for a paste as long as a snippet)
         return finder.file(Path(thing).absolute())
+    if thing in (".", "..") or (os.sep in thing and os.path.isdir(thing)):  # noqa: PTH112
+        remedy = "Name a file in it, or run `lockgate discover` there."
+        raise ConfigError("config_invalid", f"{thing} is a folder", stage="locate", remedy=remedy)
     if re.fullmatch(r"@?[\w/-]+", thing) and thing != "localhost" and not shutil.which(thing):
         problem = f"{thing} is not a file, a program, a domain or a registry's name for a server"
         raise ConfigError("not_found", problem, stage="locate", remedy="Try `lockgate search`.")

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import getpass
 import io
+import signal
 import sys
 import threading
 from collections.abc import Callable
 
+from lockgate.cli.runtime import handling
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.text import one_line
 
@@ -31,9 +33,16 @@ async def ask(question: str, *, otherwise: str, hidden: bool = False) -> str:
         problem = f"There is no terminal on which to ask: {one_line(question)}"
         raise ConfigError("no_terminal", problem, remedy=otherwise)
     if hidden:  # On this thread, so that Ctrl-C turns the terminal's echo back on.
-        return getpass.getpass(one_line(question) + " ", sys.stderr)
+        with handling(signal.default_int_handler):
+            return getpass.getpass(one_line(question) + " ", sys.stderr)
     print(one_line(question), end=" ", file=sys.stderr, flush=True)
     return await _in_background(_read)
+
+
+def piped(limit: int) -> bytes:
+    """All of stdin, or one byte more than `limit`."""
+    with handling(signal.SIG_DFL):  # The loop is blocked, and would not notice a cancellation.
+        return sys.stdin.buffer.read(limit + 1)
 
 
 def _read() -> str:

@@ -15,6 +15,8 @@ from lockgate.protocol.identity import __version__
 
 Table = Mapping[str, Mapping[str, tuple[str, str]]]
 
+_HELP = {"help_option_names": ["-h", "--help"]}
+
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -53,6 +55,19 @@ def _lockgate(
     OPTIONS.set(Options(config, verbose, trace))
 
 
+def _turn_on(option: typer.CallbackParam, wanted: bool) -> None:
+    if wanted:
+        switch: dict[str, Any] = {str(option.name): True}
+        OPTIONS.set(OPTIONS.get()._replace(**switch))
+
+
+_Switch = Annotated[bool, typer.Option(callback=_turn_on, expose_value=False, hidden=True)]
+
+
+def _switches(verbose: _Switch = False, trace: _Switch = False) -> None:
+    """The global options that may also follow a command."""
+
+
 class _Root(TyperGroup):
     """Holds a placeholder for each command, which is enough for help and for completion."""
 
@@ -75,14 +90,30 @@ class _Root(TyperGroup):
         try:
             if inspect.iscoroutine(work := super().invoke(ctx)):
                 run(work)
-        except (typer.Exit, typer.Abort, typer.TyperException, BrokenPipeError, EOFError):
+        except typer.TyperException as error:
+            _explain(error)
+            raise
+        except (typer.Exit, typer.Abort, BrokenPipeError, EOFError):
             raise
         except Exception as error:
             raise typer.Exit(report(error)) from None
 
 
+def _explain(error: Any) -> None:
+    """Say where an option belongs that is only in the wrong place."""
+    if (option := getattr(error, "option_name", None)) is None or not error.ctx:
+        return
+    command = error.ctx.command
+    if any(option in it.opts for it in command.params):
+        return
+    if option in ("-c", "--config"):
+        error.message += f". Lockgate's own {option} FILE goes before `{command.name}`."
+    if any("-- COMMAND" in (it.metavar or "") for it in command.params):
+        error.message = f"{error.message.rstrip('.')}. A server's command line goes after --."
+
+
 def build(table: Table) -> TyperGroup:
-    app = typer.Typer(rich_markup_mode=None)
+    app = typer.Typer(rich_markup_mode=None, context_settings=_HELP)
     app.callback(cls=_Root, no_args_is_help=True)(_lockgate)
     root = typer.main.get_command(app)
     assert isinstance(root, _Root)
@@ -101,8 +132,14 @@ def _load(name: str, module: str) -> Any:
         holder.add_typer(found, name=name)
     else:
         holder.command(name)(found)
-    command = typer.main.get_group(holder).commands[name]
+    holder.command("switches")(_switches)
+    commands = typer.main.get_group(holder).commands
+    command = commands[name]
     _tidy(command)
+    for one in (command, *getattr(command, "commands", {}).values()):
+        one.params += commands["switches"].params
+    if isinstance(command, TyperGroup):
+        command.no_args_is_help = not command.invoke_without_command
     return command
 
 

@@ -8,8 +8,9 @@ import contextlib
 import logging
 import signal
 import sys
+import threading
 import traceback
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -60,6 +61,21 @@ def caller_of(core: "Core", agent: str | None) -> "Caller":
 
 
 @contextlib.contextmanager
+def handling(
+    handler: Callable[[int, Any], object] | signal.Handlers,
+    numbers: Sequence[int] = (signal.SIGINT, signal.SIGTERM),
+) -> Iterator[None]:
+    """Give signals to `handler` within the block. Only the main thread hears any."""
+    hears = threading.current_thread() is threading.main_thread()
+    before = {it: signal.signal(it, handler) for it in numbers if hears}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+@contextlib.contextmanager
 def stop_signal() -> Iterator[asyncio.Event]:
     """Set by the first SIGTERM or Ctrl-C. Another cancels the task that holds the block."""
     stop, loop, task = asyncio.Event(), asyncio.get_running_loop(), asyncio.current_task()
@@ -69,15 +85,8 @@ def stop_signal() -> Iterator[asyncio.Event]:
             task.cancel()
         stop.set()
 
-    def handler(*_: object) -> None:
-        loop.call_soon_threadsafe(heard)
-
-    before = {it: signal.signal(it, handler) for it in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with handling(lambda *_: loop.call_soon_threadsafe(heard)):
         yield stop
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
 
 
 def tracer() -> wire.Trace | None:
@@ -96,15 +105,28 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     log.addHandler(handler := _Notes())
     try:
         if sys.platform == "win32":
-            return asyncio.run(work)
+            return asyncio.run(_until_terminated(work))
         import uvloop
 
-        return uvloop.run(work)
-    except asyncio.CancelledError:  # By a second signal.
+        return uvloop.run(_until_terminated(work))
+    except asyncio.CancelledError:  # By a signal.
         raise SystemExit(130) from None
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+async def _until_terminated(work: Coroutine[Any, Any, T]) -> T:
+    """SIGTERM cancels as Ctrl-C does, so that a call is logged and its server is stopped."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+
+    def terminate(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+        loop.call_soon_threadsafe(task.cancel)
+
+    with handling(terminate, [signal.SIGTERM]):
+        return await work
 
 
 def report(error: Exception) -> int:

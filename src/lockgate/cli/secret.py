@@ -93,7 +93,7 @@ async def rotate_key(
 
 
 def _piped() -> str:
-    data = sys.stdin.buffer.read(SECRET_BYTES + 1)
+    data = prompts.piped(SECRET_BYTES)
     if len(data) > SECRET_BYTES:
         raise _unfit(f"is over the limit of {SECRET_BYTES} bytes")
     try:

@@ -100,6 +100,8 @@ async def tools(
         rows = [(it["name"], it["policy"], _summary(it)) for it in listed]
         output.table(("name", "policy", "description"), rows)
     for server in servers:
+        if name == server["name"] and server["state"] == "denied":
+            output.note(f"{one_line(name)} is denied. `{command('approve', name)}` takes it back.")
         for trouble in _troubles(server) if name in (None, server["name"]) else ():
             output.note(f"{one_line(server['name'])}: {trouble}", "yellow")
     if not listed:

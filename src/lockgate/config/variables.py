@@ -104,7 +104,9 @@ class Expander:
         if not value and default is not None:
             return default
         if value is None:
-            remedy = f"Run `lockgate secret set {name}`." if source == "secret" else "Set it."
+            remedy = f"Set {name} in Lockgate's environment."
+            if source == "secret":
+                remedy = f"Run `lockgate secret set {name}`."
             raise ConfigError(
                 "variable_unset", f"{match[0]} is not set", stage="locate", remedy=remedy
             )

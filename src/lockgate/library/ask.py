@@ -21,11 +21,13 @@ async def ask(run: "Run", question: str, model: str | None, *, steps: int) -> st
     try:
         from pydantic_ai import Agent, UsageLimits
         from pydantic_ai.exceptions import AgentRunError, UsageLimitExceeded, UserError
+
+        from lockgate.library.provider import Provider
     except ImportError:
-        remedy = "Install Lockgate's `ask` extra."
+        remedy = "Install the `ask` extra: `pip install '.[ask]'` in a clone of Lockgate."
         raise ConfigError("extra_missing", "Asking needs Pydantic AI", remedy=remedy) from None
     try:
-        agent = Agent(model, instructions=INSTRUCTIONS, toolsets=[run.toolset()])
+        agent = Agent(Provider(model), instructions=INSTRUCTIONS, toolsets=[run.toolset()])
     except (UserError, ImportError, ValueError) as error:
         raise ConfigError("model_invalid", f"The model {model} is not usable: {error}") from error
     try:
@@ -36,5 +38,5 @@ async def ask(run: "Run", question: str, model: str | None, *, steps: int) -> st
         problem = f"The model had no answer after {steps} steps"
         remedy = "Ask something narrower, or raise `ask_steps` under [limits]."
         raise LockgateError("model_steps", problem, remedy=remedy) from None
-    except AgentRunError as error:
+    except (AgentRunError, UserError) as error:
         raise LockgateError("model_failed", f"The model {model} failed: {error}") from error
