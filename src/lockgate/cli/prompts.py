@@ -7,7 +7,6 @@ import io
 import signal
 import sys
 import threading
-from collections.abc import Callable
 
 from lockgate.cli.runtime import handling
 from lockgate.protocol.errors import ConfigError
@@ -18,13 +17,12 @@ def interactive() -> bool:
     return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
 
 
-async def confirm(question: str, *, otherwise: str, default: bool = False) -> bool:
-    """Yes or no. `otherwise` tells someone without a terminal what to do instead."""
-    choices = "[Y/n]" if default else "[y/N]"
+async def confirm(question: str, *, otherwise: str) -> bool:
+    """No, unless they say yes. `otherwise` tells someone without a terminal what to do instead."""
     while True:
-        answer = (await ask(f"{question} {choices}", otherwise=otherwise)).strip().lower()
+        answer = (await ask(f"{question} [y/N]", otherwise=otherwise)).strip().lower()
         if answer in ("", "y", "yes", "n", "no"):
-            return answer.startswith("y") if answer else default
+            return answer.startswith("y")
 
 
 async def ask(question: str, *, otherwise: str, hidden: bool = False) -> str:
@@ -36,7 +34,7 @@ async def ask(question: str, *, otherwise: str, hidden: bool = False) -> str:
         with handling(signal.default_int_handler):
             return getpass.getpass(one_line(question) + " ", sys.stderr)
     print(one_line(question), end=" ", file=sys.stderr, flush=True)
-    return await _in_background(_read)
+    return await _read_in_background()
 
 
 def piped(limit: int) -> bytes:
@@ -53,7 +51,7 @@ def _read() -> str:
     return typed.decode(sys.stdin.encoding, "replace").rstrip("\r\n")
 
 
-async def _in_background(read: Callable[[], str]) -> str:
+async def _read_in_background() -> str:
     """Keeps connections alive meanwhile. A daemon thread, so that Ctrl-C need not wait for it."""
     loop = asyncio.get_running_loop()
     answers: asyncio.Queue[str | None] = asyncio.Queue()
@@ -61,7 +59,7 @@ async def _in_background(read: Callable[[], str]) -> str:
     def work() -> None:
         answer = None
         with contextlib.suppress(EOFError, OSError):
-            answer = read()
+            answer = _read()
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(answers.put_nowait, answer)
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from lockgate.cli import output
 from lockgate.protocol import wire
-from lockgate.protocol.errors import ConfigError, LockgateError, RpcError
+from lockgate.protocol.errors import LockgateError, RpcError
 
 if TYPE_CHECKING:
     from lockgate.config.files import Config
@@ -54,9 +54,7 @@ def caller_of(core: "Core", agent: str | None) -> "Caller":
     """The machine's own user, as one of the config's agents or with every server."""
     from lockgate.model.caller import Caller
 
-    if agent is not None and agent not in core.agents:
-        remedy = f"The agents are: {', '.join(core.agents) or 'none'}."
-        raise ConfigError("agent_unknown", f"There is no agent named {agent}", remedy=remedy)
+    core.servers.require_agent(agent)
     return Caller(agent=agent)
 
 

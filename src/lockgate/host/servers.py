@@ -60,6 +60,12 @@ class Servers(Mapping[str, Server]):
         remedy = suggestion(name, self._by_name) or "Run `lockgate status`."
         raise ConfigError("server_unknown", f"No server is named {name}", remedy=remedy)
 
+    def require_agent(self, name: str | None) -> None:
+        """Refuse a name that a person gave, if no agent has it. None stands for every server."""
+        if name is not None and name not in self.agents:
+            remedy = f"The agents are: {', '.join(self.agents) or 'none'}."
+            raise ConfigError("agent_unknown", f"There is no agent named {name}", remedy=remedy)
+
     def subscribe(self) -> list[Callable[[], None]]:
         store = self._core.store
         one = (PINS.kind, SEEN.kind, HEALTH.kind, DRIFT.kind)

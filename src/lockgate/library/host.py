@@ -16,7 +16,6 @@ from lockgate.library.callbacks import Callbacks, OnConsent, OnElicit, OnProgres
 from lockgate.library.run import Run
 from lockgate.model.caller import OWNER, Caller
 from lockgate.model.entry import Label, Policy, ToolRule
-from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.wire import Json
 
 if TYPE_CHECKING:
@@ -79,9 +78,7 @@ class Host:
         Without `agent` it has every server, and without `scopes` every scope. The `id` of an
         earlier run continues its trace and its flow guard. A callback replaces the host's.
         """
-        if agent is not None and agent not in self._core.agents:
-            remedy = f"The agents are: {', '.join(self._core.agents) or 'none'}."
-            raise ConfigError("agent_unknown", f"There is no agent named {agent}", remedy=remedy)
+        self._core.servers.require_agent(agent)
         id = secrets.token_hex(8) if id is None else id
         _check_names(user=user, id=id)
         held = None if scopes is None else frozenset(msgspec.convert(scopes, tuple[str, ...]))
