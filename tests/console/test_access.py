@@ -15,7 +15,9 @@ from lockgate.console.routes import ROUTES
 from lockgate.gateway.app import App
 from lockgate.host import approvals
 from tests.support.fakes import Fake
-from tests.support.processes import eventually, free_port
+from tests.support.gateway import Project, Served
+from tests.support.postgres import Cluster
+from tests.support.processes import eventually, free_port, listening
 from tests.support.protected import Protected
 from tests.support.provider import CLIENT_ID, CLIENT_SECRET, provider
 
@@ -76,6 +78,29 @@ async def test_a_link_works_once_and_its_session_on_any_replica(world):
         await late.page.context.add_cookies([cookie])
         await late.page.goto(f"{second.base}/console/servers")
         await late.sees("Sign in to Lockgate")
+
+
+async def test_workers_on_postgresql_share_a_sign_in_and_fail_closed_without_it(world, tmp_path):
+    (folder := tmp_path / "team").mkdir()
+    cluster, port = world.stack.enter_context(Cluster()), free_port()
+    base = f"http://127.0.0.1:{port}"
+    redirects, groups = [f"{base}/console/callback"], {"an": ["ops"]}
+    real = world.stack.enter_context(provider(redirect_uris=redirects, groups=groups))
+    client = {"issuer": real.issuer, "client_id": CLIENT_ID, "client_secret": CLIENT_SECRET}
+    identity = client | {"admin_groups": ["ops"]}
+    project = Project(folder).write(store=cluster.database(), identity=identity)
+    env = project.env | {"LOCKGATE_SECRET_KEY": "k" * 32}
+    command = project.command("serve", "--port", port, "--workers", 2)
+    world.stack.enter_context(listening(command, port, env=env))
+    world.served = Served(base)
+    tab = await world.staff("an")
+    await tab.sees("Put your first server")
+    fresh = {"Connection": "close"}  # So that any worker may take each.
+    for _ in range(20):
+        reply = await tab.page.request.get(f"{base}/console/runs", headers=fresh, max_redirects=0)
+        assert reply.status == 200
+    cluster.stop()
+    assert (await tab.go("/servers")).status == 503
 
 
 async def test_links_and_sessions_expire(world, monkeypatch):

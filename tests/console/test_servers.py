@@ -83,6 +83,10 @@ async def test_client_credentials_go_only_to_the_issuer_that_they_were_typed_for
     await tab.approve()
     assert await world.call("crm_whoami") == "robot@server"
     await tab.follow("Settings")
+    await tab.press("Save")  # With the secret left empty.
+    await tab.sees("Saved.")
+    assert await world.call("crm_whoami") == "robot@server"
+    await tab.follow("Settings")
     await expect(tab.field("Issuer")).to_have_value(server.issuer)
     assert "the-robots-secret" not in await tab.page.content()
     await tab.fill("Issuer", server.origin)

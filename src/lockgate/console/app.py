@@ -82,9 +82,7 @@ class Console:
         if route.role != "anyone" and not visit.signed_in:
             return entrance.turn_away(visit)
         if route.role == "admin" and not visit.person.admin:
-            raise LockgateError(
-                "console_forbidden", "This is for admins", remedy="Ask one of yours."
-            )
+            raise LockgateError("console_forbidden", "This is for admins")
         if route.verb == "POST":
             fields = 4 * self.core.config.limits.tools_per_server
             visit.form = await visit.request.form(max_files=0, max_fields=fields)

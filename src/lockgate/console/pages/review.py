@@ -96,8 +96,7 @@ async def _inspect(visit: Visit, server: Server) -> Inspection:
 
 async def _page(visit: Visit, inspection: Inspection) -> Response:
     server = inspection.server
-    own = {definitions.split(key)[1] for key in inspection.definitions}
-    others = pins.other_tools(visit.core, server) - own
+    others = pins.other_tools(visit.core, server, inspection.definitions)
     items = [_item(change, server, others) for change in _news(inspection)]
     items.sort(key=lambda it: (not it.hints, it.verb != "changed"))
     dropped = [change.key for change in inspection.changes if change.new is None]

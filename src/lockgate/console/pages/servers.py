@@ -169,7 +169,9 @@ def _entry_digest(visit: Visit, server: Server) -> str:
 def _facts(visit: Visit, server: Server) -> list[tuple[str, str]]:
     """All of them while there is something to agree to, and after that what the page lacks."""
     known = facts(server, visit.core.servers.secrets) if server.target else ()
-    settled = ("origin", "sends", "tools") if server.usable else ()
+    settled: tuple[str, ...] = ("origin", "sends", "tools") if server.usable else ()
+    if server.entry.auth == "none":  # It means no OAuth, and would mislead beside a header.
+        settled += ("auth",)
     return [(label, visit.core.masker.text(it)) for label, it in known if label not in settled]
 
 
