@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import socket
 import subprocess
 import sys
 
@@ -33,6 +34,7 @@ def test_verbose_and_trace_may_follow_the_command(project, fake):
         ("status -c other.toml", 2, "-c FILE goes before `status`"),
         ("add npx -y thing", 2, "goes after --"),
         ("check python -m orders", 2, "goes after --"),
+        ("approve crm", 2, "name their config with -c"),
         ("discover .", 2, ". is a folder"),
         ("add ../", 2, "../ is a folder"),
     ],
@@ -44,7 +46,14 @@ def test_a_slip_is_told_the_way(project, line, status, told):
 
 def test_a_denied_server_says_why_it_has_no_tools(project, fake):
     project.write(servers={"crm": fake.entry()}).cli("deny", "crm").ok()
-    assert "crm is denied" in project.cli("tools", "crm").ok().err
+    assert "`lockgate approve crm` takes that back" in project.cli("tools", "crm").ok().err
+
+
+def test_a_silent_server_names_the_limit_to_raise(project):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        servers = {"crm": {"url": f"http://127.0.0.1:{silent.getsockname()[1]}/mcp"}}
+        project.write(servers=servers, limits={"handshake_seconds": 0.3})
+        assert "raise handshake_seconds" in project.cli("approve", "crm", "--yes").err
 
 
 def test_ctrl_c_during_the_imports_shows_no_traceback():

@@ -123,6 +123,7 @@ async def test_progress_resets_the_idle_timer_but_not_the_deadline(start, connec
     )
     assert "no progress on tools/call for 1 s" in silent.message
     assert "did not answer tools/call within 1.5 s" in reporting.message
+    assert "its `timeout`" in reporting.remedy and "call_idle_seconds" in silent.remedy
 
 
 async def test_logs_reach_their_caller_at_its_level(fake, connect):

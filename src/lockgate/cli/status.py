@@ -101,7 +101,7 @@ async def tools(
         output.table(("name", "policy", "description"), rows)
     for server in servers:
         if name == server["name"] and server["state"] == "denied":
-            output.note(f"{one_line(name)} is denied. `{command('approve', name)}` takes it back.")
+            output.note(f"It is denied. `{command('approve', server['name'])}` takes that back.")
         for trouble in _troubles(server) if name in (None, server["name"]) else ():
             output.note(f"{one_line(server['name'])}: {trouble}", "yellow")
     if not listed:

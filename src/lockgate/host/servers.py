@@ -58,6 +58,8 @@ class Servers(Mapping[str, Server]):
         if server := self._by_name.get(name):
             return server
         remedy = suggestion(name, self._by_name) or "Run `lockgate status`."
+        if not self._by_name:
+            remedy = "There are no servers here. Add one, or name their config with -c FILE."
         raise ConfigError("server_unknown", f"No server is named {name}", remedy=remedy)
 
     def require_agent(self, name: str | None) -> None:

@@ -181,14 +181,18 @@ class Channel:
         if (wait := min(call.deadline, idle_deadline) - self.loop.time()) > 0.001:
             call.timer = self.loop.call_later(wait, self._check_clock, call)
             return
+        limit = "its `timeout`"
+        if self.stage == "handshake" or call.method.endswith("/list"):
+            limit = "handshake_seconds or first_start_seconds under [limits]"
         if idle_deadline < call.deadline:
+            limit = "call_idle_seconds under [limits]"
             what = f"reported no progress on {call.method} for {call.idle_seconds:g} s"
         else:
             what = (
                 f"did not answer {call.method} within {round(call.seconds, 1) or call.seconds:g} s"
             )
         message = f"The server {what}{self.link.last_words()}"
-        self.abandon(call, self.error("timeout", message))
+        self.abandon(call, self.error("timeout", message, f"If it is only slow, raise {limit}."))
 
     # Errors
 
