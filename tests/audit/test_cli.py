@@ -71,7 +71,15 @@ async def test_a_store_that_was_wiped_fails_against_its_heads(logged):
 
 
 @pytest.mark.parametrize(
-    "words", ["--since soon", "--verify --follow", "--heads x", "--verify --heads nowhere"]
+    "words",
+    [
+        "--since soon",
+        "--since 1h --until 2h",
+        "--kind calls",
+        "--verify --follow",
+        "--heads x",
+        "--verify --heads nowhere",
+    ],
 )
 def test_wrong_usage(project, words):
     assert project.cli("log", *words.split()).status == 2

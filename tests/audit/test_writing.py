@@ -10,7 +10,7 @@ from lockgate.model.record import Record
 from lockgate.protocol.errors import StoreUnavailable
 from lockgate.store import SECRETS
 from tests.support.processes import eventually
-from tests.support.stores import only_postgres, only_sqlite
+from tests.support.stores import only_postgres, only_sqlite, sql
 
 
 def record(tool="t", **fields):
@@ -146,3 +146,18 @@ async def test_a_malformed_record_fails_only_its_own_caller(place):
         log.add(record(server=5))
     await log.commit(record("next"))
     assert await tools(log) == ["next"]
+
+
+@only_sqlite
+async def test_a_database_that_answers_but_takes_no_writes_is_reported_once(place, caplog):
+    log = await place.log(store := await place.open())
+    refusal = "SELECT RAISE(FAIL, 'database or disk is full')"
+    await sql(store, f"CREATE TRIGGER no_room BEFORE INSERT ON audit BEGIN {refusal}; END")
+    log.add(record("read"))
+    for _ in range(3):
+        with pytest.raises(StoreUnavailable, match="its disk has room"):
+            await log.commit(record("write"))
+    assert ["disk is full" in message for message in caplog.messages] == [True]
+    await sql(store, "DROP TRIGGER no_room")
+    await eventually(lambda: not log.backlog)
+    assert await tools(log) == ["read"]

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import psycopg
 import yaml
 
 from lockgate.config import files
@@ -48,7 +49,13 @@ def test_a_backup_is_restored(project, store_url, cluster):
     project.cli("secret", "set", "kept", stdin="value").ok()
     dump = cluster.run("pg_dump", "-Fc", store_url)
     project.cli("secret", "set", "later", stdin="value").ok()
-    cluster.run("pg_restore", "-d", store_url, "--clean", "--single-transaction", stdin=dump)
+    with psycopg.connect(store_url) as database:
+        database.execute("CREATE TABLE of_a_later_version (n INTEGER)")
+    manual = (ROOT / "docs" / "deploy.md").read_text("utf-8")
+    options = re.search(r"pg_restore -U lockgate -d postgres (.*) <", manual)[1].split()
+    cluster.run("pg_restore", "-d", cluster.url("postgres"), *options, stdin=dump)
+    with psycopg.connect(store_url) as database:
+        assert database.execute("SELECT to_regclass('of_a_later_version')").fetchone() == (None,)
     project.cli("secret", "rotate-key", "--revoke").ok()
     assert project.cli("secret", "list", "--json").json == [{"name": "kept"}]
     assert project.cli("log", "--verify", "--json").ok().json["records"] == 2

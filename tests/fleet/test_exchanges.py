@@ -9,8 +9,12 @@ import pytest
 from lockgate.gateway import server
 from lockgate.protocol.errors import RpcError
 from lockgate.store import sealing
+from tests.auth.logins import test_gateway as signing_in
 from tests.gateway.peer import Peer, entry, tool
+from tests.library.test_tasks import TASKS, reaching, scripted
 from tests.support.processes import eventually
+from tests.support.protected import Protected
+from tests.support.provider import Browser
 from tests.support.stores import only_postgres
 
 pytestmark = only_postgres
@@ -65,6 +69,30 @@ async def test_a_parked_call_whose_replica_is_gone_says_so(project, start, conne
     result = await (await connect(replicas[0], capabilities=ELICITS)).request("tools/call", again)
     assert result["isError"]
     assert "replica_lost" in json.dumps(result)
+
+
+async def test_a_task_on_one_replica_s_child_is_followed_through_another(start, connect, tmp_path):
+    result = {"content": [{"type": "text", "text": "done"}]}
+    child = scripted(tmp_path / "child", status="completed", result=result)
+    replicas = await start(servers={"child": child.entry()})
+    one, two = [await connect(it, capabilities=TASKS) for it in replicas]
+    handle, launches = (await one.call("child_job"))["taskId"], len(child.pids)
+    assert (await reaching(two, handle, "completed"))["result"]["content"] == result["content"]
+    assert len(child.pids) == launches
+
+
+async def test_an_oauth_callback_lands_on_another_replica(project, store_url, stack):
+    crm = await stack.enter_async_context(Protected())
+    project.write(store=store_url, servers={"crm": {"url": crm.url, "per_user": True}})
+    one, two = [await stack.enter_async_context(project.gateway(no_auth=False)) for _ in range(2)]
+    key = (await signing_in.prepare(one, "an"))["an"]
+    await eventually(lambda: two.core.servers["crm"].usable)
+    browser, link = Browser("an"), await signing_in.link_for(one, key)
+    callback = await browser.visit(link, {"key": key}, stop_at="/callback")
+    assert (await browser.visit(callback.url.replace(one.base, two.base))).status == 200
+    for replica in (two, one):
+        async with signing_in.client(replica, key) as client:
+            assert await client.text("crm_whoami") == "an@server"
 
 
 async def test_a_run_cannot_shed_its_labels_by_changing_replica(start, connect, stack):

@@ -1,8 +1,12 @@
 import asyncio
+import subprocess
 import threading
+import time
 
+import psycopg
 import pytest
 
+from lockgate.model.record import Record
 from lockgate.protocol.errors import ConfigError, StoreUnavailable
 from lockgate.store import SECRETS, Store, database, migrations
 from tests.support.processes import eventually, free_port
@@ -23,6 +27,43 @@ async def test_a_migration_runs_once_and_then_an_older_version_is_refused(place,
     assert await stores[0].get(SECRETS, "a") == "b"
     with pytest.raises(ConfigError, match="store_too_new"):
         await place.open()
+
+
+async def test_a_running_process_goes_on_when_a_newer_one_adds_columns(place, monkeypatch):
+    log = await place.log(store := await place.open())
+
+    async def write():
+        record = Record(time=time.time(), run="r")
+        await log.commit(record, lambda tx: tx.put(SECRETS, "a", "b"))
+
+    await write()
+    tables = ("records", "events", "audit", "audit_chains", "audit_totals", "audit_runs")
+    with_step(monkeypatch, ";".join(f"ALTER TABLE {it} ADD COLUMN later TEXT" for it in tables))
+    await place.open()
+    await write()
+    verdict = await log.verify()
+    assert (verdict.records, verdict.faults, await store.get(SECRETS, "a")) == (2, [], "b")
+
+
+@only_sqlite
+async def test_processes_that_open_a_new_store_at_once_agree_on_its_key(place, monkeypatch):
+    monkeypatch.delenv("LOCKGATE_SECRET_KEY")
+    *python, program = place.program("print(store.digest(b''))")
+    program = program.replace("asyncio.run(", "print(flush=True); input(); asyncio.run(")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    racers = [await asyncio.create_subprocess_exec(*python, program, **pipes) for _ in range(3)]
+    for racer in racers:
+        await racer.stdout.readline()
+    said = await asyncio.gather(*(racer.communicate(b"\n") for racer in racers))
+    assert {out.decode().strip() for out, _ in said} == {(await place.open()).digest(b"")}
+
+
+@only_postgres
+async def test_a_database_that_cannot_hold_all_text_is_refused(place, cluster):
+    with psycopg.connect(place.url, autocommit=True) as connection:
+        connection.execute("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0")
+    with pytest.raises(ConfigError, match="store_not_utf8"):
+        await Store.open(place.folder, cluster.url("latin"))
 
 
 async def test_a_migration_that_fails_leaves_nothing(place, monkeypatch):

@@ -22,6 +22,11 @@ def _summing(table: str) -> str:
     return f"DO UPDATE SET last_id = excluded.last_id, {sums}"
 
 
+_RECORDS = f"audit (id, writer, shown, {rows.DERIVED}, mac, body)"
+_CHAINS = "audit_chains (writer, anchor, head, last_id, batched)"
+_TOTALS = "audit_totals (span, start, speed, first_id, last_id, calls, errors, refused)"
+_RUNS = "audit_runs (run, caller, agent, names, started, ended, last_id, calls, errors, refused)"
+
 _ADD_TOTALS = f"ON CONFLICT (span, start, speed) {_summing('audit_totals')}"
 _ADD_RUNS = (
     f"ON CONFLICT (run, caller, agent) {_summing('audit_runs')},"
@@ -65,11 +70,11 @@ class Appender:
             tally.count(number, record, derived[1])
         bounds.last += len(entries)
 
-        sql.insert("audit", table)
+        sql.insert(_RECORDS, table)
         self._hide_settled_intents(sql, entries)
         tally.write(sql, self._columns)
         head = (writer, b"", mac, bounds.last, offset + len(backlog))
-        sql.insert("audit_chains", [head], _MOVE_HEAD)
+        sql.insert(_CHAINS, [head], _MOVE_HEAD)
         tx.put(BOUNDS, "", bounds)
 
     def _hide_settled_intents(self, sql: Connection, entries: Sequence[Entry]) -> None:
@@ -124,9 +129,9 @@ class _Tally:
             hour[1] = max(hour[1], last)
             for index, count in enumerate(counts, 2):
                 hour[index] += count
-        sql.insert("audit_totals", [(*key, *sums) for key, sums in totals.items()], _ADD_TOTALS)
+        sql.insert(_TOTALS, [(*key, *sums) for key, sums in totals.items()], _ADD_TOTALS)
         runs = [
             (*map(columns.code, names), wire.text(names), *sums)
             for names, sums in self._runs.items()
         ]
-        sql.insert("audit_runs", runs, _ADD_RUNS)
+        sql.insert(_RUNS, runs, _ADD_RUNS)

@@ -11,6 +11,7 @@ from lockgate.audit import rows
 from lockgate.audit.queries import Filter, condition
 from lockgate.audit.rows import HOUR, MINUTE, Columns
 from lockgate.config.limits import CHART_RECORDS
+from lockgate.model.record import Record
 from lockgate.store.database import Connection, Row
 
 
@@ -34,10 +35,8 @@ def chart(
     sql: Connection, columns: Columns, wanted: Filter, since: float, until: float, points: int
 ) -> Chart:
     """About `points` points, each of whole minutes or hours, that cover the period."""
-    width = max(until - since, 1) / points
-    span = HOUR if width > HOUR / 2 else MINUTE
-    step = math.ceil(width / span) * span
-    starts = range(int(since // step) * step, math.ceil(until / step) * step, step)
+    span, starts = _starts(since, until, points)
+    step = starts.step
     if wanted.names.keys() - {"kind"}:
         calls = msgspec.structs.replace(wanted, kind="call", since=starts.start, until=starts.stop)
         groups = _from_records(sql, columns, calls, step)
@@ -50,6 +49,31 @@ def chart(
         )
         partial = False
     return Chart(step, _points(starts, groups), partial)
+
+
+def of_records(records: Iterable[Record], since: float, until: float, points: int) -> Chart:
+    """The same for records that are at hand, none of them from before `since`."""
+    _, starts = _starts(since, until, points)
+    groups = (
+        (
+            it.time // starts.step,
+            rows.speed_class(it.ms),
+            1,
+            it.outcome in rows.ERRORS,
+            it.outcome == rows.REFUSED,
+        )
+        for it in records
+        if it.kind == "call" and it.outcome != rows.INTENT
+    )
+    return Chart(starts.step, _points(starts, groups), False)
+
+
+def _starts(since: float, until: float, points: int) -> tuple[int, range]:
+    """The unit of a point's width, and where each point begins."""
+    width = max(until - since, 1) / points
+    span = HOUR if width > HOUR / 2 else MINUTE
+    step = math.ceil(width / span) * span
+    return span, range(int(since // step) * step, math.ceil(until / step) * step, step)
 
 
 def _from_records(sql: Connection, columns: Columns, wanted: Filter, step: int) -> list[Row]:

@@ -52,6 +52,7 @@ class AuditLog:
         self._backlog: list[Entry] = []
         self._backlog_bytes = 0
         self._written = 0  # How many records have left the backlog.
+        self._stuck = False  # The backlog's last write failed.
         self._commits: list[_Commit] = []
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -161,10 +162,15 @@ class AuditLog:
         except Exception as error:
             if not isinstance(error, StoreUnavailable):
                 log.exception("Writing the audit log failed")
+            elif batch and not self._stuck:
+                # A full or read-only database still answers, so nothing else would say this.
+                log.warning("Audit records are waiting in memory. %s", error)
+            self._stuck = bool(batch)
             errors = [error] * len(commits)
             if self._timer is None:
                 self._timer = self._loop.call_later(RETRY_SECONDS, self._due.set)
         else:
+            self._stuck = False
             del self._backlog[: len(batch)]
             self._written += len(batch)
             self._backlog_bytes -= sum(len(body) for _, body, _ in batch)

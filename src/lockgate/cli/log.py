@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import msgspec
 import typer
@@ -24,6 +24,7 @@ from lockgate.protocol.text import one_line
 from lockgate.store import Store
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY}
+_KINDS = get_args(Record.__annotations__["kind"])
 _SHOWN_CHARACTERS = 120
 
 
@@ -89,6 +90,10 @@ async def log(
     wanted = Filter(**names, outcome=outcome, kind=kind, since=since, until=until)
     if verify and (follow or wanted != Filter()):
         raise typer.BadParameter("--verify checks the whole log: leave out --follow and filters")
+    if kind is not None and kind not in _KINDS:
+        raise typer.BadParameter(f"--kind is one of {', '.join(_KINDS)}")
+    if since is not None and until is not None and since > until:
+        raise typer.BadParameter("--since is later than --until")
     if heads and not verify:
         raise typer.BadParameter("--heads needs --verify")
     kept = _read_heads(heads) if heads else []

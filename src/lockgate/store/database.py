@@ -24,8 +24,8 @@ class Connection(Protocol):
 
     def execute(self, sql: str, *params: Any) -> list[Row]: ...
 
-    def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
-        """Add whole rows, in as few statements as the database allows."""
+    def insert(self, into: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+        """Add rows to "table (columns)", in as few statements as the database allows."""
 
     def begin(self) -> None:
         """Start a write transaction. There is one at a time, over all processes."""
@@ -49,6 +49,7 @@ class Connection(Protocol):
 
 class Database(Protocol):
     name: str  # For messages, and so without credentials.
+    remedy: str  # For when it is unavailable.
     error: type[Exception]
     reached: float  # When a lane last connected, by the monotonic clock.
 
@@ -138,5 +139,5 @@ class Lane:
             "store_unavailable",
             f"The store is unavailable: {first_line}.",
             endpoint=self._database.name,
-            remedy="Check the database, then try again.",
+            remedy=self._database.remedy,
         )

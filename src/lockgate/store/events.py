@@ -50,7 +50,7 @@ class Events:
     def write(self, sql: Connection, events: list[Event]) -> int:
         number, body = last_id(sql) + 1, self._cipher.encrypt(wire.dumps(events), _CONTEXT)
         row = (number, time.time(), self._origin, body)
-        sql.execute("INSERT INTO events VALUES (?, ?, ?, ?)", *row)
+        sql.execute("INSERT INTO events (id, time, origin, body) VALUES (?, ?, ?, ?)", *row)
         sql.notify()
         self._own[number] = True
         return number

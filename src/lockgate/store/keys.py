@@ -85,7 +85,7 @@ def root_key(sql: Connection, key: str | None, folder: Path, store_name: str) ->
     if not rows:
         root = os.urandom(32)
         key = key or from_machine(folder) or _create(folder)
-        sql.execute("INSERT INTO root_key VALUES (?)", _wrapper(key).encrypt(root, b""))
+        sql.execute("INSERT INTO root_key (wrapped) VALUES (?)", _wrapper(key).encrypt(root, b""))
         return root
 
     key = key or from_machine(folder)  # Another process may have just made it.

@@ -1,4 +1,8 @@
-"""The schema, as the steps that build it. A released step never changes: add another."""
+"""The schema, as the steps that build it. A released step never changes: add another.
+
+Processes of the previous version go on using a store that a newer one has migrated. So a step only
+adds (a table, an index, a column with a default), and every statement names its columns.
+"""
 
 from lockgate.protocol.errors import ConfigError
 from lockgate.store.database import Connection
@@ -78,4 +82,4 @@ def migrate(sql: Connection, store_name: str) -> None:
         for statement in step[sql.dialect].format_map(_TYPES[sql.dialect]).split(";"):
             if statement.strip():
                 sql.execute(statement)
-        sql.execute("INSERT INTO lockgate_versions VALUES (?)", version)
+        sql.execute("INSERT INTO lockgate_versions (version) VALUES (?)", version)

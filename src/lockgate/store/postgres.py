@@ -31,6 +31,7 @@ DEFAULTS = {
 
 
 class Postgres:
+    remedy = "Check the database, then try again."
     error: type[Exception] = psycopg.Error
     reached = 0.0
 
@@ -59,6 +60,15 @@ class PostgresConnection:
 
     def __init__(self, conninfo: str) -> None:
         self._db = psycopg.connect(conninfo, autocommit=True)
+        encoding = self._db.info.parameter_status("server_encoding")
+        # One character that it lacks would fail an audit batch, and again at every retry.
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            self._db.close()
+            raise ConfigError(
+                "store_not_utf8",
+                f"The database's encoding is {encoding}, which cannot hold all text.",
+                remedy="Make one with: createdb --encoding UTF8 --locale C --template template0",
+            )
         self._listening = False
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._db.fileno(), selectors.EVENT_READ)
@@ -78,16 +88,16 @@ class PostgresConnection:
         cursor = self._db.execute(sql.replace("?", "%s").encode(), params or None)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+    def insert(self, into: str, rows: Sequence[Row], on_conflict: str = "") -> None:
         if not on_conflict:
-            with self._db.cursor().copy(f"COPY {table} FROM STDIN".encode()) as copy:
+            with self._db.cursor().copy(f"COPY {into} FROM STDIN".encode()) as copy:
                 for row in rows:
                     copy.write_row(row)
             return
         for start in range(0, len(rows), ROWS_PER_STATEMENT):
             some = rows[start : start + ROWS_PER_STATEMENT]
             self.execute(
-                f"INSERT INTO {table} VALUES {values(len(some), len(some[0]))} {on_conflict}",
+                f"INSERT INTO {into} VALUES {values(len(some), len(some[0]))} {on_conflict}",
                 *(value for row in some for value in row),
             )
 

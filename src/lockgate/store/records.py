@@ -73,7 +73,7 @@ class Tx:
         if table.secret:
             data = self._cipher.encrypt(data, _place(table, _bytes(key)))
         self.sql.insert(
-            "records",
+            "records (kind, key, value, expires)",
             [(table.kind, _bytes(key), data, expires)],
             "ON CONFLICT (kind, key) DO UPDATE SET value = excluded.value,"
             " expires = excluded.expires",

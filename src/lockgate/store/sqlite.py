@@ -13,9 +13,17 @@ from lockgate.store.database import Row, values
 FILE_NAME = "lockgate.db"
 POLL_SECONDS = 0.05
 ROWS_PER_STATEMENT = 128
+PRAGMAS = (
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "journal_size_limit = 16777216",
+    "temp_store = MEMORY",  # Or each large batch copies pages to a file in the temporary folder.
+)
 
 
 class Sqlite:
+    # SQLite's own words for these are "unable to open database file" and "disk I/O error".
+    remedy = "Check that its folder can be written to and that its disk has room."
     error: type[Exception] = sqlite3.Error
     reached = 0.0
 
@@ -42,7 +50,7 @@ class SqliteConnection:
         self._db.text_factory = lambda data: data.decode(errors="replace")
         try:
             self._enter_wal_mode()
-            for pragma in ("synchronous = FULL", "fullfsync = ON", "journal_size_limit = 16777216"):
+            for pragma in PRAGMAS:
                 self._db.execute(f"PRAGMA {pragma}")
         except sqlite3.Error:
             self._db.close()
@@ -63,7 +71,7 @@ class SqliteConnection:
     def execute(self, sql: str, *params: Any) -> list[Row]:
         return self._db.execute(sql, params).fetchall()
 
-    def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+    def insert(self, into: str, rows: Sequence[Row], on_conflict: str = "") -> None:
         # executemany would hand the GIL back and forth for each row. Sizes are powers of two so
         # that the statements stay in the cache.
         start = 0
@@ -73,7 +81,7 @@ class SqliteConnection:
             for row in rows[start : start + size]:
                 params += row
             self._db.execute(
-                f"INSERT INTO {table} VALUES {values(size, len(rows[0]))} {on_conflict}", params
+                f"INSERT INTO {into} VALUES {values(size, len(rows[0]))} {on_conflict}", params
             )
             start += size
 
@@ -92,7 +100,8 @@ class SqliteConnection:
     def try_lock(self, number: int) -> bool:
         # An empty database is a file lock that works alike on every system.
         folder = self._folder / "locks"
-        folder.mkdir(mode=0o700, exist_ok=True)
+        with contextlib.suppress(OSError):  # The next line fails too, as the database's error.
+            folder.mkdir(mode=0o700)
         holder = sqlite3.connect(folder / f"{number:x}", timeout=0, isolation_level=None)
         try:
             holder.execute("BEGIN IMMEDIATE")
