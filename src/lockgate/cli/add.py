@@ -12,8 +12,8 @@ from msgspec import structs
 
 from lockgate.cli import output, prompts
 from lockgate.cli.add_steps import DryRun, Inputs, ask_inputs, check_inputs, pairs, save
-from lockgate.cli.context import open_core
 from lockgate.cli.discover import finder_of, finish, look
+from lockgate.cli.runtime import open_core
 from lockgate.config.edit import ConfigDraft
 from lockgate.config.files import FILE_NAME, MAX_FILE_BYTES, Config
 from lockgate.config.variables import escape, templates, variables

@@ -7,7 +7,8 @@ import msgspec
 import typer
 
 from lockgate.cli import output
-from lockgate.cli.context import AsJson, open_core
+from lockgate.cli.options import AsJson
+from lockgate.cli.runtime import open_core
 from lockgate.host import approvals as queue
 from lockgate.host.approvals import REMEMBERED, Approval, Remembered
 from lockgate.policy import forms

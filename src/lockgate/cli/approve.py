@@ -12,7 +12,7 @@ import typer
 
 from lockgate.cli import approve_view as view
 from lockgate.cli import output, prompts
-from lockgate.cli.context import open_core
+from lockgate.cli.runtime import open_core
 from lockgate.host import approval, pins, signed
 from lockgate.host.approval import Inspection
 from lockgate.host.server import Server

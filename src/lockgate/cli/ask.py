@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from lockgate.cli import output, prompts, questions
-from lockgate.cli.context import AsAgent, AsJson, Locked, open_core
+from lockgate.cli.options import AsAgent, AsJson, Locked
+from lockgate.cli.runtime import open_core
 from lockgate.library.callbacks import Callbacks, Consent, Decision, Question
 from lockgate.library.host import Host
 from lockgate.model.record import Record

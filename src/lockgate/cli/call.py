@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from lockgate.cli import output, prompts, questions
-from lockgate.cli.context import AsAgent, AsJson, Locked, caller_of, open_core
+from lockgate.cli.options import AsAgent, AsJson, Locked
+from lockgate.cli.runtime import caller_of, open_core
 from lockgate.host.core import Core
 from lockgate.host.request import CONSENT_KEY, SERVER_KEY, Request
 from lockgate.model.caller import Caller

@@ -18,7 +18,8 @@ from lockgate.check.report import Report
 from lockgate.check.rules import RULES
 from lockgate.check.run import Check
 from lockgate.cli import output
-from lockgate.cli.context import OPTIONS, AsJson, load_config, open_core, trace
+from lockgate.cli.options import AsJson
+from lockgate.cli.runtime import OPTIONS, load_config, open_core, trace
 from lockgate.cli.target import checked_url, target_of
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Publisher

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from lockgate.cli import output
-from lockgate.cli.context import open_core
+from lockgate.cli.runtime import open_core
 from lockgate.console import sessions
 
 

@@ -10,7 +10,8 @@ import typer
 from msgspec import to_builtins
 
 from lockgate.cli import output
-from lockgate.cli.context import AsJson, open_core
+from lockgate.cli.options import AsJson
+from lockgate.cli.runtime import open_core
 from lockgate.discovery import literals
 from lockgate.discovery.finder import Finder
 from lockgate.discovery.found import Found, duplicates, merged

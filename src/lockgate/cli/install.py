@@ -8,8 +8,8 @@ import typer
 
 from lockgate.cli import output, prompts
 from lockgate.cli.add_steps import DryRun, Inputs, check_inputs, pairs
-from lockgate.cli.context import open_core
 from lockgate.cli.install_steps import Consent, Install
+from lockgate.cli.runtime import open_core
 from lockgate.config.edit import ConfigDraft
 from lockgate.discovery import configs, editors
 from lockgate.discovery.takeover import RECEIPTS, Takeover

@@ -1,6 +1,5 @@
 """`lockgate key`: callers' API keys."""
 
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,8 +10,8 @@ import typer
 
 from lockgate.auth.keys import ApiKey, ApiKeys
 from lockgate.cli import output
-from lockgate.cli.context import AsJson, open_core
-from lockgate.config.limits import DAY
+from lockgate.cli.options import AsJson, duration
+from lockgate.cli.runtime import open_core
 from lockgate.model.caller import OWNER
 from lockgate.protocol.errors import ConfigError
 
@@ -26,13 +25,12 @@ key = typer.Typer(
 )
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="As `lockgate key list` shows it.")]
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY}
 
 
 def _seconds(text: str) -> float:
-    if not (found := re.fullmatch(r"([0-9]{1,9})([smhd])|0", text)):
+    if (seconds := 0 if text == "0" else duration(text)) is None:
         raise typer.BadParameter("give a whole number and s, m, h or d, such as 90d")
-    return int(found[1]) * _UNITS[found[2]] if found[1] else 0
+    return seconds
 
 
 @key.command()

@@ -7,7 +7,8 @@ import typer
 
 from lockgate.cli import approve_view as view
 from lockgate.cli import output
-from lockgate.cli.context import AsJson, open_core
+from lockgate.cli.options import AsJson
+from lockgate.cli.runtime import open_core
 from lockgate.host import drift, lockfile
 from lockgate.host.drift import Finding
 from lockgate.policy.masking import Masker

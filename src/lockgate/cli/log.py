@@ -1,6 +1,5 @@
 """`lockgate log`."""
 
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,16 +13,15 @@ import typer
 from lockgate.audit import AuditLog, Filter, Head, Verdict
 from lockgate.audit.rows import ERRORS, INTENT, REFUSED
 from lockgate.cli import output
-from lockgate.cli.context import AsJson, load_config
+from lockgate.cli.options import AsJson, duration
+from lockgate.cli.runtime import load_config
 from lockgate.config.files import read_text
-from lockgate.config.limits import DAY
 from lockgate.model.record import Record, as_document
 from lockgate.protocol import wire
 from lockgate.protocol.errors import ConfigError, TrustError
 from lockgate.protocol.text import one_line
 from lockgate.store import Store
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY}
 _KINDS = get_args(Record.__annotations__["kind"])
 _SHOWN_CHARACTERS = 120
 
@@ -33,8 +31,8 @@ class _Kept(msgspec.Struct):
 
 
 def _moment(text: str) -> float:
-    if ago := re.fullmatch(r"([0-9]{1,9})([smhd])", text):
-        return time.time() - int(ago[1]) * _UNITS[ago[2]]
+    if (ago := duration(text)) is not None:
+        return time.time() - ago
     try:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):

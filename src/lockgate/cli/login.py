@@ -14,7 +14,7 @@ import typer
 from lockgate.auth.logins import Logins, errors, loopback, owner_of
 from lockgate.auth.logins.records import slot_of
 from lockgate.cli import output, prompts
-from lockgate.cli.context import open_core
+from lockgate.cli.runtime import open_core
 from lockgate.config.variables import templates, variables
 from lockgate.model.caller import OWNER
 from lockgate.model.server import Target

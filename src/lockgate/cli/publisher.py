@@ -7,7 +7,8 @@ import msgspec
 import typer
 
 from lockgate.cli import output
-from lockgate.cli.context import AsJson, open_core
+from lockgate.cli.options import AsJson
+from lockgate.cli.runtime import open_core
 from lockgate.config.files import read_text
 from lockgate.config.schema import AgentName, Origin, Publisher
 from lockgate.host import signed

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from lockgate.cli import output
-from lockgate.cli.context import AsJson, open_core
 from lockgate.cli.discover import describe, finder_of, finish
+from lockgate.cli.options import AsJson
+from lockgate.cli.runtime import open_core
 from lockgate.model.candidate import Candidate, Source
 from lockgate.protocol.wire import Json
 

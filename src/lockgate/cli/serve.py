@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from lockgate.cli import output, prompts
-from lockgate.cli.context import Locked, open_core, stop_signal, tracer
 from lockgate.cli.jsonlog import json_logs
+from lockgate.cli.options import Locked
+from lockgate.cli.runtime import open_core, stop_signal, tracer
 from lockgate.console import sessions
 from lockgate.gateway import server
 from lockgate.gateway.app import App

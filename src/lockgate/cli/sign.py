@@ -13,7 +13,8 @@ import typer
 from msgspec.structs import replace
 
 from lockgate.cli import approve_view, output
-from lockgate.cli.context import AsJson, open_core
+from lockgate.cli.options import AsJson
+from lockgate.cli.runtime import open_core
 from lockgate.cli.target import checked_url, target_of
 from lockgate.config.edit import write_atomically
 from lockgate.config.files import read_text

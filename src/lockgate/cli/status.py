@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from lockgate.cli import output
-from lockgate.cli.context import AsAgent, AsJson, Locked, caller_of, open_core
+from lockgate.cli.options import AsAgent, AsJson, Locked
+from lockgate.cli.runtime import caller_of, open_core
 from lockgate.host.findings import failing
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.text import command, one_line, suggestion

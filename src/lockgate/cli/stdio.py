@@ -1,7 +1,7 @@
 """`lockgate stdio`, where its command line is not a plain one (see stdio_start.py)."""
 
 from lockgate.cli import stdio_start
-from lockgate.cli.context import AsAgent, Locked
+from lockgate.cli.options import AsAgent, Locked
 
 
 async def stdio(agent: AsAgent = None, locked: Locked = False) -> None:
