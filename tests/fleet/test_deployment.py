@@ -53,9 +53,13 @@ def test_a_backup_is_restored(project, store_url, cluster):
         database.execute("CREATE TABLE of_a_later_version (n INTEGER)")
     manual = (ROOT / "docs" / "deploy.md").read_text("utf-8")
     options = re.search(r"pg_restore -U lockgate -d postgres (.*) <", manual)[1].split()
-    cluster.run("pg_restore", "-d", cluster.url("postgres"), *options, stdin=dump)
+    restore = ("pg_restore", "-d", cluster.url("postgres"), *options)
+    cluster.run(*restore, stdin=dump)
     with psycopg.connect(store_url) as database:
         assert database.execute("SELECT to_regclass('of_a_later_version')").fetchone() == (None,)
+    # And as on a new machine.
+    cluster.run("dropdb", "--maintenance-db", cluster.url("postgres"), store_url.rpartition("/")[2])
+    cluster.run(*restore, stdin=dump)
     project.cli("secret", "rotate-key", "--revoke").ok()
     assert project.cli("secret", "list", "--json").json == [{"name": "kept"}]
     assert project.cli("log", "--verify", "--json").ok().json["records"] == 2

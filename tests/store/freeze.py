@@ -1,6 +1,7 @@
 """python -m tests.store.freeze     dumps a store of the current version into frozen/
 
-Run it when a release adds a migration. The dumps of released versions never change.
+Run it when a release adds a migration. The dumps of released versions never change, so a new kind
+of record takes a step too, if only an empty one.
 """
 
 import asyncio

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import sqlite3
 from typing import Any
 
@@ -41,11 +42,17 @@ def covers(new, old):
     return new == old
 
 
+@pytest.mark.parametrize("dialect", ["sqlite", "postgres"])
+def test_the_newest_dump_has_every_kind_of_record(dialect):
+    script = (FROZEN / f"{len(migrations.STEPS)}.{dialect}.sql").read_text("utf-8")
+    assert set(re.findall(r'records"? VALUES ?\(\'(\w+)\'', script)) == tables().keys()
+
+
 async def test_every_record_reads_whole_and_what_was_approved_holds(thawed, place, monkeypatch):
     place.folder = thawed.home
     store, known = await place.open(), tables()
     kinds = [kind for (kind,) in await sql(store, "SELECT DISTINCT kind FROM records")]
-    assert len(kinds) > 20
+    assert kinds
     for table in (known[kind] for kind in kinds):
         typed = await store.items(table)
         stored = await store.items(dataclasses.replace(table, type=Any))
