@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from lockgate.audit import rows
+from lockgate.audit.queries import newest_id
 from lockgate.audit.rows import HOUR, Columns
 from lockgate.protocol.errors import LockgateError
 from lockgate.store import Table, Tx
@@ -66,7 +67,7 @@ def read_bounds(tx: Tx) -> Bounds:
         lost = False
     except LockgateError:
         bounds, lost = None, True
-    [(newest,)] = tx.sql.execute("SELECT COALESCE(MAX(id), 0) FROM audit")
+    newest = newest_id(tx.sql)
     if bounds is None:
         return Bounds(0, newest, lost or newest > 0)
     return Bounds(bounds.pruned, max(bounds.last, newest), bounds.lost)

@@ -23,8 +23,7 @@ from lockgate.model.caller import OWNER
 from lockgate.model.record import Record
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.wire import Json
-from lockgate.store import Store, Table, Tx
-from lockgate.store.events import RESYNC
+from lockgate.store import RESYNC, Store, Table, Tx
 
 PREFIX = "lg_"
 _FORM = re.compile(PREFIX + r"([0-9a-f]{12})_[0-9a-f]{64}")

@@ -23,8 +23,7 @@ from lockgate.model.caller import Caller
 from lockgate.net import Net
 from lockgate.protocol.errors import LockgateError, RpcError
 from lockgate.protocol.wire import Json
-from lockgate.store import SECRETS, Store
-from lockgate.store.events import RESYNC
+from lockgate.store import RESYNC, SECRETS, Store
 
 log = logging.getLogger(__name__)
 

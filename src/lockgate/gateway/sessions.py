@@ -20,8 +20,7 @@ from lockgate.host.core import Core
 from lockgate.model.caller import Caller
 from lockgate.protocol.errors import RpcError, StoreUnavailable
 from lockgate.protocol.wire import Json
-from lockgate.store import Table, Tx
-from lockgate.store.events import RESYNC
+from lockgate.store import RESYNC, Table, Tx
 
 SESSIONS = Table("session", Session)
 _CHANGED = "session_changed"

@@ -16,8 +16,7 @@ from lockgate.model.server import Declared
 from lockgate.protocol.errors import ConfigError, LockgateError, StoreUnavailable
 from lockgate.protocol.text import one_line, suggestion
 from lockgate.protocol.wire import Json
-from lockgate.store import SECRETS, Table, Tx
-from lockgate.store.events import RESYNC
+from lockgate.store import RESYNC, SECRETS, Table, Tx
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core

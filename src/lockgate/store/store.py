@@ -168,7 +168,7 @@ class Store:
         await self.write(lambda tx: tx.publish(topic, event))
 
     def subscribe(self, topic: str, callback: Callable[[Json], None]) -> Callable[[], None]:
-        """Hear a topic until the returned function is called. "resync": some may be lost."""
+        """Hear a topic until the returned function is called. RESYNC: some may be lost."""
         return self._events.subscribe(topic, callback)
 
     @contextlib.asynccontextmanager

@@ -15,8 +15,7 @@ from typing import Any
 from lockgate.auth.logins.records import TOKENS, Stored, Tokens
 from lockgate.protocol.errors import StoreUnavailable
 from lockgate.protocol.wire import Json
-from lockgate.store import Store
-from lockgate.store.events import RESYNC
+from lockgate.store import RESYNC, Store
 
 Renewal = Callable[[], Coroutine[Any, Any, None]]
 
