@@ -94,9 +94,11 @@ async def test_the_whole_journey(world):
         assert (await agent.call("crm_write", {"text": "a refund"}))["isError"]
 
         await tab.follow("Runs")
+        await expect(tab.page.get_by_role("img", name="Calls over time: 4")).to_be_visible()
         await tab.fill("Tool", "echo")
         await tab.press("Filter")
         await expect(tab.page.locator("tbody tr")).to_have_count(1)
+        await expect(tab.page.get_by_role("img", name="Calls over time: 1")).to_be_visible()
         await tab.follow("echo")
         for said in ("helpdesk as support", "hello", "sso:an answered", "Consent: approval"):
             await tab.sees(said)

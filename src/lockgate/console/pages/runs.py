@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 from starlette.responses import Response, StreamingResponse
 
-from lockgate.audit import Filter, Page
+from lockgate.audit import Filter, Page, charts
 from lockgate.config.limits import DAY
 from lockgate.console import export as formats
 from lockgate.console.visit import Visit, unknown
@@ -22,6 +22,7 @@ _PERIODS = {
 }
 _FACETS = ("caller", "agent", "server", "tool", "outcome", "run")
 _ROWS = 50
+_POINTS = 48
 _STEPS = 100
 _CHUNK_BYTES = 64 * 1024
 
@@ -29,12 +30,16 @@ _CHUNK_BYTES = 64 * 1024
 async def index(visit: Visit) -> Response:
     audit, wanted, view = visit.core.audit, _filter(visit), _view(visit)
     await audit.flush()
+    cursor, chart = visit.number("cursor"), None
     page: Page[Any]
     if view == "runs":
-        page = await audit.runs(wanted, limit=_ROWS, cursor=visit.number("cursor"))
+        page = await audit.runs(wanted, limit=_ROWS, cursor=cursor)
     else:
-        page = await audit.query(wanted, limit=_ROWS, cursor=visit.number("cursor"))
-    chart = await audit.chart(wanted)
+        page = await audit.query(wanted, limit=_ROWS, cursor=cursor)
+        if cursor is None and page.next is None:
+            # These are all that match, and finding so few may have taken a whole search.
+            chart = charts.of_records(page.items, wanted.since or 0, time.time(), _POINTS)
+    chart = chart or await audit.chart(wanted, points=_POINTS)
     return await visit.page(
         "runs",
         view=view,
