@@ -6,7 +6,7 @@ import jwt
 import pytest
 
 from lockgate.auth import tokens
-from lockgate.auth.tokens import InvalidToken, Tokens
+from lockgate.auth.tokens import IdentityProvider, InvalidToken
 from lockgate.auth.tokens_issuer import metadata_urls, same_issuer
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Identity, Rules
@@ -28,7 +28,7 @@ async def verifier(issuer):
     net = Net(Rules(), Limits())
 
     def make(**settings):
-        made = Tokens(Identity(issuer=issuer.url, **settings), net, Limits())
+        made = IdentityProvider(Identity(issuer=issuer.url, **settings), net, Limits())
         return lambda token: made.verify(token, [US])
 
     yield make

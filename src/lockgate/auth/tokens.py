@@ -8,19 +8,19 @@
 - No message here quotes a token or a claim, so each is fit for a header.
 """
 
-import base64
 import hashlib
 import re
 import time
 from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any
-from urllib.parse import quote_plus, urlencode
+from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
 from lockgate.auth.tokens_issuer import (
     Published,
+    basic,
     fetch_metadata,
     fetch_object,
     same_issuer,
@@ -57,7 +57,7 @@ class InvalidToken(Exception):
     """The token must be refused, for the reason given."""
 
 
-class Tokens:
+class IdentityProvider:
     def __init__(self, identity: Identity, net: Net, limits: Limits) -> None:
         self.identity = identity
         self._limits = limits
@@ -123,10 +123,8 @@ class Tokens:
 
     async def _introspect(self, url: str, token: str) -> Json:
         headers = {"Content-Type": "application/x-www-form-urlencoded"}
-        if self.identity.client_id:  # Form-encoded first: RFC 6749, section 2.3.1.
-            parts = (self.identity.client_id, self.identity.client_secret or "")
-            pair = ":".join(map(quote_plus, parts))
-            headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
+        if client_id := self.identity.client_id:
+            headers["Authorization"] = basic(client_id, self.identity.client_secret or "")
         form = urlencode({"token": token, "token_type_hint": "access_token"})
         claims = await fetch_object(self._introspection, self._limits, url, headers, form)
         if claims.get("active") is not True:

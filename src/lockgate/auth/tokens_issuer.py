@@ -1,10 +1,11 @@
 """What a token issuer publishes: its metadata and its signing keys."""
 
 import asyncio
+import base64
 import time
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote_plus, urlsplit
 
 from lockgate.config.limits import Limits
 from lockgate.net import Client
@@ -35,6 +36,12 @@ def same_issuer(one: object, other: str) -> bool:
 def unavailable(problem: str, url: str) -> ServerError:
     remedy = "Check the identity provider and its settings."
     return ServerError("identity_unavailable", problem, endpoint=url, remedy=remedy)
+
+
+def basic(client_id: str, secret: str) -> str:
+    """A client's Authorization header. Each part is form-encoded (RFC 6749, section 2.3.1)."""
+    pair = f"{quote_plus(client_id)}:{quote_plus(secret)}"
+    return "Basic " + base64.b64encode(pair.encode()).decode()
 
 
 async def fetch_object(

@@ -8,9 +8,10 @@ import typer
 
 from lockgate.cli import output, prompts
 from lockgate.cli.add_steps import DryRun, Inputs, check_inputs, pairs
-from lockgate.cli.install_steps import Consent, Install
+from lockgate.cli.install_steps import Install
 from lockgate.cli.runtime import open_core
 from lockgate.config.edit import ConfigDraft
+from lockgate.config.schema import ConsentMode
 from lockgate.discovery import configs, editors
 from lockgate.discovery.takeover import RECEIPTS, Takeover
 from lockgate.protocol.errors import ConfigError
@@ -29,7 +30,8 @@ async def install(
         typer.Option(metavar="NAME", help="Give it this server of Lockgate's too; repeatable."),
     ] = None,
     consent: Annotated[
-        Consent | None, typer.Option(help="Who asks before a tool that writes. Default: client.")
+        ConsentMode | None,
+        typer.Option(help="Who asks before a tool that writes. Default: client."),
     ] = None,
     inputs: Inputs = None,
     dry_run: DryRun = False,

@@ -10,12 +10,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from lockgate.cli import output, prompts
 from lockgate.cli.add_steps import ask_inputs, save
 from lockgate.cli.approve import review
 from lockgate.config.edit import ConfigDraft, Draft, is_read_only
+from lockgate.config.schema import ConsentMode
 from lockgate.discovery import configs, dialect, editors, takeover
 from lockgate.discovery.adding import Additions
 from lockgate.discovery.configs import EditorFile, Table
@@ -30,8 +31,6 @@ from lockgate.store import SECRETS
 
 if TYPE_CHECKING:
     from lockgate.host.core import Core
-
-Consent = Literal["client", "editor", "out_of_band"]
 
 
 @dataclass
@@ -126,14 +125,14 @@ class Install:
                 del one.moving[name]
                 self._stays(name, "it was not approved, or did not connect")
 
-    async def offer_consent(self) -> Consent | None:
+    async def offer_consent(self) -> ConsentMode | None:
         moving = any(one.moving for one in self._lists)
         if not moving or not prompts.interactive() or self._editor.id in self._core.agents:
             return None
         question = f"If {self._editor.title} asks before each tool, leave the asking to it?"
         return "editor" if await prompts.confirm(question, otherwise="") else None
 
-    async def hand_over(self, consent: Consent | None) -> None:
+    async def hand_over(self, consent: ConsentMode | None) -> None:
         """Write the agents, and then the editor's files."""
         takeovers: dict[Path, Takeover] = {}
         for one in self._lists:
@@ -190,7 +189,7 @@ class Install:
         entry, agent = takeover.new_names(self._editor, path, table, entries, agents)
         return Taken(table.keys, entry, agent, agent not in self._core.agents, table.project)
 
-    def _replace(self, one: _List, file: Takeover, consent: Consent | None) -> None:
+    def _replace(self, one: _List, file: Takeover, consent: ConsentMode | None) -> None:
         draft, taken, config = self._draft, one.taken, self._core.config
         known = draft.settings.agents.get(taken.agent)
         names = dict.fromkeys((*(known.servers if known else ()), *one.extra, *one.moving.values()))

@@ -11,6 +11,7 @@ from lockgate.model.pin import ApprovedLevel
 
 Names = Literal["short", "long"]  # {server}_{tool} within 48, or mcp_{server}_{tool} within 64.
 Results = Literal["intact", "text"]
+ConsentMode = Literal["client", "editor", "out_of_band"]
 AgentName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 ServerName = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
 
@@ -54,7 +55,7 @@ class Agent(Section, frozen=True, kw_only=True):
     tools: Literal["all", "search"] | tuple[str, ...] = "all"
     favourites: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
-    consent: Literal["client", "out_of_band", "editor"] = "client"
+    consent: ConsentMode = "client"
     names: Names | None = None
     results: Results | None = None
     rate: Rate | None = None

@@ -19,7 +19,6 @@ from starlette.routing import BaseRoute, Mount
 from starlette.routing import Route as HttpRoute
 from starlette.staticfiles import StaticFiles
 
-from lockgate.auth.keys import ApiKeys
 from lockgate.console import sessions, text
 from lockgate.console.pages import entrance
 from lockgate.console.routes import ROUTES, Route
@@ -46,7 +45,7 @@ class Console:
     def __init__(self, app: "App") -> None:
         self.core = core = app.core
         self.identifier = app.identifier
-        self.keys = ApiKeys(core.store, core.audit)
+        self.keys = app.identifier.keys
         static = StaticFiles(directory=text.STATIC)
         routes: list[BaseRoute] = [Mount("/console/static", static)]
         for it in ROUTES:
@@ -62,9 +61,6 @@ class Console:
             await send(message)
 
         await self._app(scope, receive, guarded)
-
-    async def close(self) -> None:
-        self.keys.close()
 
     def _endpoint(self, route: Route) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from lockgate.protocol import wire
 from lockgate.protocol.errors import ConfigError, RpcError
-from lockgate.protocol.wire import Json
+from lockgate.protocol.wire import Json, as_list, as_object
 
 Kind = Literal["string", "number", "integer", "choice", "json"]
 
@@ -29,10 +29,10 @@ class Field(NamedTuple):
 
 
 def fields(schema: Any, prefix: str) -> list[Field]:
-    properties = _object(_object(schema).get("properties"))
-    required = _list(_object(schema).get("required"))
+    properties = as_object(as_object(schema).get("properties"))
+    required = as_list(as_object(schema).get("required"))
     return [
-        _field(f"{prefix}-{number}", name, _plain(_object(inner), schema), name in required)
+        _field(f"{prefix}-{number}", name, _plain(as_object(inner), schema), name in required)
         for number, (name, inner) in enumerate(list(properties.items())[:_MOST])
     ]
 
@@ -59,9 +59,9 @@ def parsed(text: str, label: str) -> Any:
 
 
 def _field(id: str, name: str, schema: Json, required: bool) -> Field:
-    types = [it for it in _list(schema.get("type")) or [schema.get("type")] if it != "null"]
-    options = [(_words(value), value) for value in _list(schema.get("enum"))]
-    if (titled := list(map(_object, _list(schema.get("oneOf"))))) and all(
+    types = [it for it in as_list(schema.get("type")) or [schema.get("type")] if it != "null"]
+    options = [(_words(value), value) for value in as_list(schema.get("enum"))]
+    if (titled := list(map(as_object, as_list(schema.get("oneOf"))))) and all(
         "const" in it for it in titled
     ):
         options = [(_words(it.get("title", it["const"])), it["const"]) for it in titled]
@@ -81,20 +81,12 @@ def _field(id: str, name: str, schema: Json, required: bool) -> Field:
 
 def _plain(schema: Json, root: Json) -> Json:
     """Through the wrappers that generators put around an optional value and a named type."""
-    ways = [it for it in map(_object, _list(schema.get("anyOf"))) if it.get("type") != "null"]
+    ways = [it for it in map(as_object, as_list(schema.get("anyOf"))) if it.get("type") != "null"]
     if len(ways) == 1:
         schema = ways[0] | schema
     name = str(schema.get("$ref")).removeprefix("#/$defs/")
-    return _object(_object(root.get("$defs")).get(name)) | {"title": None} | schema
+    return as_object(as_object(root.get("$defs")).get(name)) | {"title": None} | schema
 
 
 def _words(value: Any) -> str:
     return value if type(value) is str else wire.text(value)
-
-
-def _object(value: Any) -> Json:
-    return value if type(value) is dict else {}
-
-
-def _list(value: Any) -> list[Any]:
-    return value if type(value) is list else []

@@ -8,13 +8,13 @@ import contextlib
 import hashlib
 import secrets
 from collections.abc import Mapping
-from urllib.parse import quote_plus, urlencode
+from urllib.parse import urlencode
 
 from msgspec import Struct, field
 
 from lockgate.auth import tokens
-from lockgate.auth.tokens import Tokens
-from lockgate.auth.tokens_issuer import fetch_object, same_issuer, unavailable
+from lockgate.auth.tokens import IdentityProvider
+from lockgate.auth.tokens_issuer import basic, fetch_object, same_issuer, unavailable
 from lockgate.console.sessions import Session
 from lockgate.host.core import Core
 from lockgate.net import urls
@@ -32,7 +32,7 @@ class Attempt(Struct, frozen=True):
     verifier: str = field(default_factory=secrets.token_urlsafe)
 
 
-async def begin(provider: Tokens, attempt: Attempt) -> str:
+async def begin(provider: IdentityProvider, attempt: Attempt) -> str:
     """Where to send the browser."""
     metadata = await provider.metadata()
     offered = metadata.get("scopes_supported")
@@ -53,7 +53,7 @@ async def begin(provider: Tokens, attempt: Attempt) -> str:
 
 
 async def finish(
-    core: Core, provider: Tokens, attempt: Attempt | None, answer: Mapping[str, str]
+    core: Core, provider: IdentityProvider, attempt: Attempt | None, answer: Mapping[str, str]
 ) -> Session:
     identity, configured = provider.identity, core.config.settings.identity
     if not (configured and attempt and answer.get("state") == attempt.state):
@@ -76,7 +76,7 @@ async def finish(
     return Session(user, name[:100], tokens.groups_of(claims, identity), configured.issuer)
 
 
-async def _exchange(core: Core, provider: Tokens, attempt: Attempt, code: str) -> str:
+async def _exchange(core: Core, provider: IdentityProvider, attempt: Attempt, code: str) -> str:
     identity, metadata = provider.identity, await provider.metadata()
     client_id, secret = identity.client_id or "", identity.client_secret
     form = {
@@ -88,8 +88,7 @@ async def _exchange(core: Core, provider: Tokens, attempt: Attempt, code: str) -
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
     methods = metadata.get("token_endpoint_auth_methods_supported")
     if secret and (type(methods) is not list or "client_secret_basic" in methods):
-        pair = f"{quote_plus(client_id)}:{quote_plus(secret)}"  # RFC 6749, section 2.3.1.
-        headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
+        headers["Authorization"] = basic(client_id, secret)
     else:
         form |= {"client_id": client_id} | ({"client_secret": secret} if secret else {})
     url = _endpoint(metadata, "token_endpoint")

@@ -67,8 +67,8 @@ class Visit:
     def path(self, name: str) -> str:
         return str(self.request.path_params[name])
 
-    def query(self, name: str, default: str = "") -> str:
-        return self.request.query_params.get(name, "").strip() or default
+    def query(self, name: str) -> str:
+        return self.request.query_params.get(name, "").strip()
 
     def number(self, name: str) -> int | None:
         return int(digits[0]) if (digits := re.fullmatch("[0-9]{1,18}", self.query(name))) else None

@@ -55,9 +55,9 @@ class Identifier:
         self._host = host
         self._no_auth = no_auth
         self.keys = keys.ApiKeys(host.store, host.audit)
-        self._tokens: tokens.Tokens | None = None
+        self._provider: tokens.IdentityProvider | None = None
         self._secrets_version = 0
-        self._resolved: tuple[Config | None, int] = (None, 0)  # What self._tokens was made from.
+        self._resolved: tuple[Config | None, int] = (None, 0)  # What self._provider was made from.
         self._resolving = asyncio.Lock()
         self._subscriptions = [
             host.store.subscribe(topic, self._secrets_changed) for topic in (SECRETS.kind, RESYNC)
@@ -67,8 +67,8 @@ class Identifier:
         self.keys.close()
         while self._subscriptions:
             self._subscriptions.pop()()
-        if self._tokens:
-            self._tokens.close()
+        if self._provider:
+            self._provider.close()
 
     async def identify(self, headers: dict[str, str], agent: str | None) -> Caller:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -129,7 +129,9 @@ class Identifier:
         scopes = None if key.scopes is None else frozenset(key.scopes)
         return Caller(user=key.user, agent=agent, scopes=scopes, run=run)
 
-    async def _by_token(self, provider: tokens.Tokens, token: str, agent: str | None) -> Caller:
+    async def _by_token(
+        self, provider: tokens.IdentityProvider, token: str, agent: str | None
+    ) -> Caller:
         identity, base = provider.identity, self._base()
         if identity.audience:
             audiences = [identity.audience]
@@ -140,23 +142,25 @@ class Identifier:
         mine = [name for name, it in self._host.agents.items() if not groups.isdisjoint(it.groups)]
         return Caller(user=user, agent=_granted(agent, mine), scopes=tokens.scopes_of(claims))
 
-    async def provider(self) -> tokens.Tokens | None:
+    async def provider(self) -> tokens.IdentityProvider | None:
         if self._outdated():
             async with self._resolving:
                 if self._outdated():
                     await self._resolve()
-        return self._tokens
+        return self._provider
 
     def _outdated(self) -> bool:
         config, secrets_version = self._resolved
         return config is not self._host.config or secrets_version != self._secrets_version
 
     async def _resolve(self) -> None:
-        config, secrets_version, old = self._host.config, self._secrets_version, self._tokens
+        config, secrets_version, old = self._host.config, self._secrets_version, self._provider
         identity = await tokens.resolve_identity(config, self._host.store)
         if identity != (old and old.identity):
             net = self._host.net
-            self._tokens = tokens.Tokens(identity, net, config.limits) if identity else None
+            self._provider = (
+                tokens.IdentityProvider(identity, net, config.limits) if identity else None
+            )
             if old:
                 old.close()
         self._resolved = (config, secrets_version)

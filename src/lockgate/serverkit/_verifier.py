@@ -4,7 +4,7 @@ import logging
 
 from mcp.server.auth.provider import AccessToken
 
-from lockgate.auth.tokens import InvalidToken, Tokens, scopes_of
+from lockgate.auth.tokens import IdentityProvider, InvalidToken, scopes_of
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Identity, Rules
 from lockgate.net import Net
@@ -49,11 +49,11 @@ class OAuthVerifier:
         )
         self._audience = audience
         self._net = Net(Rules(), Limits())
-        self._tokens = Tokens(identity, self._net, Limits())
+        self._provider = IdentityProvider(identity, self._net, Limits())
 
     async def verify_token(self, token: str) -> AccessToken | None:
         try:
-            claims = await self._tokens.verify(token, [self._audience])
+            claims = await self._provider.verify(token, [self._audience])
         except InvalidToken as error:
             log.info("A token was refused: %s", error)
             return None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,13 +18,12 @@ from lockgate.discovery.found import Found
 from lockgate.discovery.manifests import Site
 from lockgate.host import admin
 from lockgate.model.candidate import Candidate, Input, inputs_in, placeholder
-from lockgate.model.entry import Entry, Label, OAuth, Policy
+from lockgate.model.entry import Entry, Label, OAuth, Policy, TransportChoice
 from lockgate.protocol.errors import ConfigError, LockgateError, NeedsLogin
 
 _Answers = dict[str, str]
 _Auth = Literal["auto", "none", "header", "oauth", "client_credentials"]
-_Transport = Literal["auto", "http", "sse"]
-_LABELS: tuple[Label, ...] = ("private", "untrusted", "egress")
+_LABELS: tuple[Label, ...] = get_args(Label)
 _HEADER_VALUE = Input("header_value", secret=True)
 _RESULTS = 30  # From each registry.
 
@@ -197,7 +196,7 @@ def _remote(visit: Visit, entry: Entry) -> Entry:
         raise ConfigError("input_invalid", "Client credentials need a client id and a secret")
     return replace(
         entry,
-        transport=visit.choice("transport", _Transport),
+        transport=visit.choice("transport", TransportChoice),
         auth=auth,
         headers=headers,
         oauth=oauth,

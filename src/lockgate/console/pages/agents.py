@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from starlette.responses import Response
 
 from lockgate.config.limits import DAY
-from lockgate.config.schema import Agent
+from lockgate.config.schema import Agent, ConsentMode
 from lockgate.console import text
 from lockgate.console.snippets import snippets
 from lockgate.console.visit import Visit, unknown
@@ -22,7 +22,6 @@ from lockgate.protocol.errors import ConfigError, LockgateError
 from lockgate.protocol.wire import Json
 
 _Mode = Literal["all", "chosen", "search"]
-_Consent = Literal["client", "out_of_band", "editor"]
 _Days = Literal["", "7", "30", "90", "365"]
 
 
@@ -104,7 +103,7 @@ async def set_access(visit: Visit) -> Response:
         old,
         servers=servers,
         groups=tuple(filter(None, map(str.strip, visit.field("groups").split("\n")))),
-        consent=visit.choice("consent", _Consent),
+        consent=visit.choice("consent", ConsentMode),
     )
     mode: _Mode = visit.choice("mode", _Mode)
     tools = tuple(exported for exported in _offered(visit, agent) if exported in ticked)

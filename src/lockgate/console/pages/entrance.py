@@ -2,7 +2,7 @@
 
 from starlette.responses import RedirectResponse, Response
 
-from lockgate.auth.tokens import Tokens
+from lockgate.auth.tokens import IdentityProvider
 from lockgate.console import openid, sessions
 from lockgate.console.sessions import Session
 from lockgate.console.visit import Visit, unknown
@@ -81,7 +81,7 @@ async def _admit(visit: Visit, session: Session, onward: str) -> Response:
     return response
 
 
-async def _provider(visit: Visit) -> Tokens:
+async def _provider(visit: Visit) -> IdentityProvider:
     provider = await visit.console.identifier.provider()
     if not (provider and provider.identity.client_id):
         raise unknown("way to sign in here")

@@ -12,7 +12,7 @@ from lockgate.console.visit import Visit
 from lockgate.host import admin, approval, pins, signed
 from lockgate.host.approval import Inspection
 from lockgate.host.server import Server
-from lockgate.model.pin import Level
+from lockgate.model.pin import ApprovedLevel, Level
 from lockgate.policy import standing
 from lockgate.protocol.errors import LockgateError, TrustError
 from lockgate.protocol.wire import Json
@@ -20,7 +20,6 @@ from lockgate.trust import definitions, diff, hints
 from lockgate.trust.definitions import Change
 from lockgate.trust.hints import Hint
 
-_Level = Literal["trusted", "restricted"]
 _Choice = Literal["approve", "off", "hold"]
 
 
@@ -56,7 +55,7 @@ async def show(visit: Visit) -> Response:
 async def approve(visit: Visit) -> Response:
     core, server = visit.core, servers.as_shown(visit)
     admin.require_unlocked(core)
-    level: _Level = visit.choice("level", _Level)
+    level: ApprovedLevel = visit.choice("level", ApprovedLevel)
     inspection = await _inspect(visit, server)
     if inspection.digest != visit.field("digest"):
         problem = f"{server.name} changed while you were reading, so nothing was approved"
