@@ -1,8 +1,6 @@
 """`lockgate log`."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, get_args
@@ -10,17 +8,16 @@ from typing import Annotated, get_args
 import msgspec
 import typer
 
-from lockgate.audit import AuditLog, Filter, Head, Verdict
+from lockgate.audit import Filter, Head, Verdict
 from lockgate.audit.rows import ERRORS, INTENT, REFUSED
 from lockgate.cli import output
 from lockgate.cli.options import AsJson, duration
-from lockgate.cli.runtime import load_config
+from lockgate.cli.runtime import open_log
 from lockgate.config.files import read_text
 from lockgate.model.record import Record, as_document
 from lockgate.protocol import wire
 from lockgate.protocol.errors import ConfigError, TrustError
 from lockgate.protocol.text import one_line
-from lockgate.store import Store
 
 _KINDS = get_args(Record.__annotations__["kind"])
 _SHOWN_CHARACTERS = 120
@@ -110,19 +107,6 @@ async def log(
         if empty and not as_json:
             output.note("No records.")
     return None
-
-
-@asynccontextmanager
-async def open_log() -> AsyncIterator[tuple[Store, AuditLog]]:
-    """The store alone, which opens even when what it says of the servers is damaged."""
-    config = load_config()
-    store = await Store.of(config)
-    audit = AuditLog(store, config)
-    try:
-        yield store, audit
-    finally:
-        await audit.close()
-        await store.close()
 
 
 def _line(record: Record) -> output.Text:

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -20,9 +20,11 @@ from lockgate.protocol import wire
 from lockgate.protocol.errors import LockgateError, RpcError
 
 if TYPE_CHECKING:
+    from lockgate.audit import AuditLog
     from lockgate.config.files import Config
     from lockgate.host.core import Core
     from lockgate.model.caller import Caller
+    from lockgate.store import Store
 
 T = TypeVar("T")
 
@@ -48,6 +50,22 @@ def open_core(
     from lockgate.host.core import Core
 
     return Core.open(OPTIONS.get().config, locked=locked, serving=serving, trace=tracer())
+
+
+@contextlib.asynccontextmanager
+async def open_log() -> AsyncIterator[tuple["Store", "AuditLog"]]:
+    """The store alone, which opens even when what it says of the servers is damaged."""
+    from lockgate.audit import AuditLog
+    from lockgate.store import Store
+
+    config = load_config()
+    store = await Store.of(config)
+    audit = AuditLog(store, config)
+    try:
+        yield store, audit
+    finally:
+        await audit.close()
+        await store.close()
 
 
 def caller_of(core: "Core", agent: str | None) -> "Caller":

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from lockgate.cli import output, prompts
-from lockgate.cli.log import open_log
 from lockgate.cli.options import AsJson
+from lockgate.cli.runtime import open_log
 from lockgate.config.limits import SECRET_BYTES
 from lockgate.model.caller import OWNER
 from lockgate.model.record import Record

@@ -63,7 +63,7 @@ async def connect(
         listener=line,
         known=server.handshake if same and not slow else None,
         pins=tls,
-        written=not first.declared.discovered or first.declared.inside,
+        written=first.declared.may_be_private,
         trace=functools.partial(_traced, core, server.name) if core.trace else None,
     )
 

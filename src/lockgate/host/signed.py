@@ -209,7 +209,7 @@ async def _manifest(core: "Core", server: Server, *, fresh: bool) -> "Verified |
         target.url,
         ca_file=target.ca_file,
         allow_http=entry.allow_http,
-        written=server.declared.scope != "domain" or server.declared.inside,
+        written=server.declared.may_be_private,
         pins=pin.tls if pin and pin.origin == server.origin else (),
     )
     place = urljoin(target.url, entry.manifest) if entry.manifest else card_url(target.url)

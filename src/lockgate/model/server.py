@@ -45,6 +45,11 @@ class Declared(Struct, frozen=True):
         return self.scope in ("domain", "registry")
 
     @property
+    def may_be_private(self) -> bool:
+        """Whether its address may be a private one: never on a public document's word."""
+        return self.inside or not self.discovered
+
+    @property
     def in_file(self) -> bool:
         return self.scope in ("user", "project")
 

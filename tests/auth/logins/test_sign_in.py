@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 import pytest
 from aiohttp import web
+from msgspec.structs import replace
 
 from lockgate.net import dial
 from lockgate.protocol.errors import NeedsLogin
@@ -302,3 +303,17 @@ async def test_logout_revokes_both_tokens_and_forgets_the_registration(desk, ser
 async def test_a_wrong_setting_is_named_and_not_left_to_another_try(desk, server, oauth, named):
     error = await failure(desk.begin(target_of(server.url, oauth=oauth)), "config_invalid")
     assert named in error.message
+
+
+async def test_a_found_server_at_a_private_address_signs_in_only_if_its_source_is_private(
+    desk, server
+):
+    written = target_of(server.url)
+
+    def found(inside):
+        return replace(written, declared=replace(written.declared, scope="domain", inside=inside))
+
+    await failure(desk.login(found(inside=False)), "address_refused")
+    assert server.requests == []
+    await desk.login(found(inside=True))
+    assert await desk.call(found(inside=True)) == "an@server"

@@ -17,7 +17,7 @@ class Web(httpx2.AsyncBaseTransport):
 
     def __init__(self, net: Net, target: Target, pins: tuple[str, ...]) -> None:
         def client(url: str, pins: tuple[str, ...] = ()) -> Client:
-            written = not target.declared.discovered
+            written = target.declared.may_be_private
             http = target.entry.allow_http
             return net.client(
                 url, ca_file=target.ca_file, allow_http=http, written=written, pins=pins
