@@ -1,8 +1,9 @@
-"""python -m benchmarks.console [RECORDS]     prints a Markdown table; fails past 300 ms
+"""python -m benchmarks.console [RECORDS]     prints a Markdown table; fails if any takes 300 ms
 
 How long the console's pages take, over HTTP, with 200 approved servers of 20 tools each, an agent
 that has them all, 100 waiting calls, and a million audit records over 30 days in SQLite. The
-yardstick is the same gateway's /healthz, in the same run.
+yardstick is the same gateway's /healthz, in the same run. No page is warmed up, so its slowest
+request is mostly its first, which may read from the disk.
 """
 
 import argparse
@@ -47,6 +48,9 @@ PAGES = {
     "Runs of a month": "/runs?period=30d",
     "A month of one caller": "/runs?period=30d&caller=user3",
     "A month of one agent": "/runs?period=30d&agent=agent1",
+    "A month of one server": "/runs?period=30d&server=server4",
+    "A month of one tool": "/runs?period=30d&tool=tool3",
+    "A month of errors": "/runs?period=30d&outcome=error",
     "A month of one server's errors": "/runs?period=30d&server=server3&outcome=error",
     "A month of all calls that succeeded": "/runs?period=30d&outcome=ok",
     "Common names that never meet": "/runs?period=30d&agent=agent1&outcome=refused",
@@ -94,14 +98,14 @@ async def main(folder, count):
             floor, *_ = await timed(browser, f"{served.base}/healthz")
             print(f"| At {count:,} records | Median, ms | Slowest, ms | CPU, ms | Times /healthz |")
             print("| --- " * 5 + "|")
-            medians = []
+            worst = 0
             for name, path in PAGES.items():
                 path = path.format(key=core.servers["server3"].key)
                 median, slowest, cpu = await timed(browser, f"{served.base}/console{path}")
-                medians.append(median)
+                worst = max(worst, slowest)
                 figures = (median, slowest, cpu, median / floor)
                 print(f"| {name} |", *(f"{figure:.0f} |" for figure in figures))
-    return max(medians) <= TARGET_MS
+    return worst < TARGET_MS
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Every search is compared with the same search done in plain Python."""
 
 import asyncio
+import contextlib
 import random
 import statistics
 
@@ -8,7 +9,10 @@ import pytest
 
 from lockgate.audit import Filter, charts
 from lockgate.audit import log as log_module
+from lockgate.audit.rows import Columns
 from lockgate.model.record import Record
+from lockgate.store import migrations
+from lockgate.store.sqlite import Sqlite
 
 START = 1_800_000_000  # On the hour.
 NAMES = {
@@ -101,7 +105,22 @@ async def test_charts(filled, monkeypatch):
                 median = statistics.median_low(r.ms for r in calls) if calls else None
                 assert point.p50 == (median and pytest.approx(median, rel=0.1))
     monkeypatch.setattr(charts, "CHART_RECORDS", 10)
+    assert not (await log.chart(wanted)).partial
+    assert (await log.chart(Filter(since=START, until=wanted.until, outcome="ok"))).partial
+    monkeypatch.setattr(charts, "CHART_INDEXED", 10)
     assert (await log.chart(wanted)).partial
+
+
+@pytest.mark.parametrize("facet", ["caller", "server"])
+def test_the_chart_of_a_caller_or_a_server_reads_no_row_in_sqlite(tmp_path, facet):
+    sql, statements = Sqlite(tmp_path).connect(), []
+    with contextlib.closing(sql):
+        migrations.migrate(sql, "test")
+        sql._db.set_trace_callback(statements.append)
+        wanted = Filter(**{facet: "x"}, outcome="ok")
+        charts.chart(sql, Columns(b"key"), wanted, START, START + 3600, 10)
+        plan = sql.execute(f"EXPLAIN QUERY PLAN {statements[-1]}")
+    assert f"COVERING INDEX audit_by_{facet}" in str(plan)
 
 
 async def test_a_write_is_shown_once(place):

@@ -10,7 +10,7 @@ from msgspec import Struct
 from lockgate.audit import rows
 from lockgate.audit.queries import Filter, condition
 from lockgate.audit.rows import HOUR, MINUTE, Columns
-from lockgate.config.limits import CHART_RECORDS
+from lockgate.config.limits import CHART_INDEXED, CHART_RECORDS
 from lockgate.model.record import Record
 from lockgate.store.database import Connection, Row
 
@@ -28,7 +28,7 @@ class Point(Struct):
 class Chart(Struct):
     step: int  # Seconds to a point.
     points: list[Point]
-    partial: bool  # Only the newest CHART_RECORDS matching calls were counted.
+    partial: bool  # Only the newest of the matching calls were counted.
 
 
 def chart(
@@ -37,10 +37,12 @@ def chart(
     """About `points` points, each of whole minutes or hours, that cover the period."""
     span, starts = _starts(since, until, points)
     step = starts.step
-    if wanted.names.keys() - {"kind"}:
+    if facets := wanted.names.keys() - {"kind"}:
+        indexed = facets - {"outcome"} in ({"caller"}, {"server"})
+        most = CHART_INDEXED if indexed else CHART_RECORDS
         calls = msgspec.structs.replace(wanted, kind="call", since=starts.start, until=starts.stop)
-        groups = _from_records(sql, columns, calls, step)
-        partial = sum(group[2] for group in groups) >= CHART_RECORDS
+        groups = _from_records(sql, columns, calls, step, most)
+        partial = sum(group[2] for group in groups) >= most
     else:
         groups = sql.execute(
             f"SELECT start / {step}, speed, SUM(calls), SUM(errors), SUM(refused)"
@@ -76,7 +78,9 @@ def _starts(since: float, until: float, points: int) -> tuple[int, range]:
     return span, range(int(since // step) * step, math.ceil(until / step) * step, step)
 
 
-def _from_records(sql: Connection, columns: Columns, wanted: Filter, step: int) -> list[Row]:
+def _from_records(
+    sql: Connection, columns: Columns, wanted: Filter, step: int, most: int
+) -> list[Row]:
     where, params = condition(sql, columns, wanted)
     errors = ",".join(str(columns.hash(outcome)) for outcome in rows.ERRORS)
     # SQLite may lack FLOOR, and CAST truncates there but rounds in PostgreSQL. ROUND is in both,
@@ -87,7 +91,7 @@ def _from_records(sql: Connection, columns: Columns, wanted: Filter, step: int) 
         f" COUNT(*) FILTER (WHERE outcome = {columns.hash(rows.REFUSED)})"
         f" FROM (SELECT time, speed, outcome FROM audit WHERE {where}"
         f" AND outcome <> {columns.hash(rows.INTENT)}"
-        f" ORDER BY id DESC LIMIT {CHART_RECORDS}) AS newest GROUP BY 1, 2",
+        f" ORDER BY id DESC LIMIT {most}) AS newest GROUP BY 1, 2",
         *params,
     )
 

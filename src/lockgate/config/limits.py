@@ -9,7 +9,8 @@ DAY = 24 * 3600
 STORE_SECONDS = 15  # For one transaction, waiting for its turn included.
 SEALING_KEY_SECONDS = 30 * DAY  # A key seals for this long, and then opens for as long again.
 SECRET_BYTES = 64 * 1024
-CHART_RECORDS = 50_000  # How many calls a filtered chart counts.
+CHART_INDEXED = 50_000  # How many calls the chart of a caller or a server counts.
+CHART_RECORDS = 10_000  # The same for any other filter, where each call costs a read of its row.
 
 # Files and listings are read without a config at hand, so these are fixed too.
 FILE_DEPTH = 64

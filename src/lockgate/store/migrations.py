@@ -50,9 +50,10 @@ _FIRST = """
     CREATE INDEX audit_runs_by_age ON audit_runs (last_id, caller, agent);
 """
 # SQLite's indexes are paid for by the gateway's own CPU, so there `marks` stands in for most.
+# A caller's or a server's rows lie all over the file, so their indexes hold what a chart reads.
 _FIRST_SQLITE = """
-    CREATE INDEX audit_by_caller ON audit (caller, shown, id, marks);
-    CREATE INDEX audit_by_server ON audit (server, shown, id, marks);
+    CREATE INDEX audit_by_caller ON audit (caller, shown, id, marks, time, speed, kind, outcome);
+    CREATE INDEX audit_by_server ON audit (server, shown, id, marks, time, speed, kind, outcome);
     CREATE INDEX audit_by_marks ON audit (shown, id, marks);
 """
 _FIRST_POSTGRES = """

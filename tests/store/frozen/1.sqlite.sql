@@ -89,7 +89,7 @@ CREATE INDEX audit_by_run ON audit (run, shown, id, marks);
 CREATE INDEX audit_open_intents ON audit (writer, shown, intent)
         WHERE shown = 1 AND intent IS NOT NULL;
 CREATE INDEX audit_runs_by_age ON audit_runs (last_id, caller, agent);
-CREATE INDEX audit_by_caller ON audit (caller, shown, id, marks);
-CREATE INDEX audit_by_server ON audit (server, shown, id, marks);
+CREATE INDEX audit_by_caller ON audit (caller, shown, id, marks, time, speed, kind, outcome);
+CREATE INDEX audit_by_server ON audit (server, shown, id, marks, time, speed, kind, outcome);
 CREATE INDEX audit_by_marks ON audit (shown, id, marks);
 COMMIT;
