@@ -235,14 +235,25 @@ async def test_a_new_certificate_needs_its_own_yes(world):
 async def test_a_review_replaces_a_signature_only_when_told_to(world):
     fake, url = remote(world)
     publisher = await asyncio.to_thread(Publisher, world.project, fake, url)
-    await publisher.sign()
-    await publisher.trust()
-    await eventually(lambda: "s" in world.core.servers and world.core.servers["s"].usable)
+    await eventually(lambda: "s" in world.core.servers)
     tab = await world.owner()
+    await tab.go(world.path("s"))
+    await tab.press("Review tools")
+    await tab.sees("Approve and pin")
+    await publisher.sign()  # While the page is open.
+    await publisher.trust()
+    await eventually(lambda: world.core.servers["s"].usable)
+    await tab.press("Approve and pin")
+    await tab.sees("nothing was approved")
+    await tab.sees("Your approval replaces the signature")
+    assert world.core.servers["s"].pin.signature
     await tab.go(world.path("s"))
     await tab.press("Review")
     await tab.sees("A trusted publisher signed")
-    publisher.card = publisher.card | {"version": "tampered"}
+    card, publisher.card = publisher.card, 503
+    await tab.press("Review")
+    await tab.sees("503")
+    publisher.card = card | {"version": "tampered"}
     await tab.press("Review")
     await tab.sees("signature_")
     assert world.core.servers["s"].pin.signature

@@ -39,16 +39,12 @@ class Item(NamedTuple):
 async def show(visit: Visit) -> Response:
     core, server = visit.core, servers.as_shown(visit)
     admin.require_unlocked(core)
-    signed_page = visit.redirect(
-        f"/servers/{server.key}", "A trusted publisher signed this server."
-    )
     if await _is_signed(visit, server):
-        return signed_page
+        return _already_signed(visit, server)
     inspection = await _inspect(visit, server)
-    if await signed.add_certificate(core, inspection, visit.user) and await _is_signed(
-        visit, server
-    ):
-        return signed_page
+    rekeyed = await signed.add_certificate(core, inspection, visit.user)
+    if rekeyed and await _is_signed(visit, server):
+        return _already_signed(visit, server)
     return await _page(visit, inspection)
 
 
@@ -57,7 +53,8 @@ async def approve(visit: Visit) -> Response:
     admin.require_unlocked(core)
     level: ApprovedLevel = visit.choice("level", ApprovedLevel)
     inspection = await _inspect(visit, server)
-    if inspection.digest != visit.field("digest"):
+    signature_is_new = server.pin and server.pin.signature and "signed" not in visit.form
+    if inspection.digest != visit.field("digest") or signature_is_new:
         problem = f"{server.name} changed while you were reading, so nothing was approved"
         visit.problem = TrustError("overtaken", problem, remedy="This is what it lists now.")
         return await _page(visit, inspection)
@@ -86,6 +83,10 @@ async def _is_signed(visit: Visit, server: Server) -> bool:
         if signed.bars_review(server, error):
             raise
         return False  # Inspecting will meet the same fault, or get past it.
+
+
+def _already_signed(visit: Visit, server: Server) -> Response:
+    return visit.redirect(f"/servers/{server.key}", "A trusted publisher signed this server.")
 
 
 async def _inspect(visit: Visit, server: Server) -> Inspection:
