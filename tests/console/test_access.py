@@ -50,7 +50,7 @@ async def test_nothing_is_open_even_with_no_auth(world):
         assert (reply.status, reply.headers["location"][:16]) == (303, "/console/sign-in"), route
     policy = (await tab.go("/servers")).headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy
-    await tab.sees("lockgate console")
+    await tab.sees(f"lockgate console --port {tab.base.rpartition(':')[2]}")
 
     async with Protected() as other:  # Any other site will do.
         await tab.page.goto(other.issuer)

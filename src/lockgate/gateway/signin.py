@@ -42,11 +42,27 @@ _HEADERS = {
 }
 _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>{title} - Lockgate</title>
 <meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
-<style>body{{font:1rem/1.5 system-ui;max-width:32rem;margin:15vh auto;padding:0 1rem}}
-input,button{{font:inherit;padding:.4rem .8rem}}</style>
-<main><h1>{title}</h1>{body}</main></html>"""
-_KEY_FORM = """<form method="post"><p><label>Your Lockgate API key<br>
-<input type="password" name="key" required autofocus></label> <button>Continue</button></form>"""
+<style>{style}</style><main><b>Lockgate</b><h1>{title}</h1>{body}</main></html>"""
+# The console's look. These pages load nothing, so that they work where /console is not exposed.
+_STYLE = """
+* { box-sizing: border-box; margin: 0; font: inherit }
+body { padding: 16vh 16px 16px; background: light-dark(#f6f7f8, #101315);
+  font: .875rem/1.45 Inter, system-ui, sans-serif; overflow-wrap: anywhere;
+  --accent: light-dark(#0f6e6a, #56c2b8) }
+main, form { display: grid; gap: 16px }
+main { max-width: 420px; margin: auto; padding: 32px; background: light-dark(#fff, #181c1f);
+  border: 1px solid light-dark(#e1e5e8, #2a3035); border-radius: 12px }
+h1 { font-size: 1.375rem; font-weight: 600 }
+b { color: var(--accent); font-weight: 600 }
+a, button, input { display: block; width: 100%; padding: 7px 12px; border-radius: 6px;
+  border: 1px solid light-dark(#bcc4ca, #454e55) }
+input { margin-top: 4px; font-size: 1rem }
+a, button { border-color: var(--accent); background: var(--accent); cursor: pointer;
+  color: light-dark(#fff, #06211f); font-weight: 500; text-align: center; text-decoration: none }
+:focus-visible { outline: 2px solid var(--accent); outline-offset: 2px }
+"""
+_KEY_FORM = """<form method="post"><label>Your Lockgate API key
+<input type="password" name="key" required autofocus></label><button>Continue</button></form>"""
 
 
 async def depart(
@@ -185,4 +201,5 @@ async def _form(request: Request) -> bytes:
 
 def _page(status: int, title: str, *paragraphs: str, html: str = "") -> Response:
     body = "".join(f"<p>{escape(one_line(text))}</p>" for text in paragraphs) + html
-    return HTMLResponse(_PAGE.format(title=escape(one_line(title)), body=body), status)
+    page = _PAGE.format(title=escape(one_line(title)), style=_STYLE, body=body)
+    return HTMLResponse(page, status)

@@ -31,7 +31,11 @@ def turn_away(visit: Visit) -> Response:
 async def show(visit: Visit) -> Response:
     if visit.signed_in and not visit.problem:
         return visit.redirect("/")
-    return await visit.page("entrance", provider=sessions.has_provider(visit.core))
+    core, command = visit.core, "lockgate console"
+    _, port = visit.request.scope.get("server") or (None, None)
+    if port and not core.config.settings.gateway.public_url:
+        command += f" --port {port}"
+    return await visit.page("entrance", provider=sessions.has_provider(core), command=command)
 
 
 async def by_link(visit: Visit) -> Response:
