@@ -31,7 +31,7 @@ def test_the_tour(orders):
         if program != "lockgate":
             subprocess.run([program, *words], cwd=orders.folder, check=True)
             continue
-        answers = re.findall(r"(?m)^(.* \[y/N\]) (\w)$", expected)
+        answers = re.findall(r"(?m)^(.* \[y/N\] )(\w)$", expected)
         shown = COLOUR.sub("", orders.on_terminal(*words, answers=answers).out)
         for piece in filter(None, re.split(r"\.\.\.|\n", expected)):
             assert piece in shown, f"{command}\ndid not show: {piece}\nin: {shown}"

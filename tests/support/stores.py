@@ -52,7 +52,12 @@ def cluster():
 @pytest.fixture(params=["sqlite", "postgres"])
 def store_url(request, monkeypatch):
     monkeypatch.setenv("LOCKGATE_SECRET_KEY", KEY)
-    return request.getfixturevalue("cluster").database() if request.param == "postgres" else None
+    if request.param == "sqlite":
+        yield None
+        return
+    cluster = request.getfixturevalue("cluster")
+    yield (url := cluster.database())
+    cluster.drop(url)  # Now, before its files reach the disk, where removing them is slow.
 
 
 @pytest.fixture
