@@ -5,6 +5,7 @@ Nothing here imports Typer, so that `lockgate stdio` can start without it.
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import sys
@@ -103,6 +104,18 @@ def stop_signal() -> Iterator[asyncio.Event]:
 
     with handling(lambda *_: loop.call_soon_threadsafe(heard)):
         yield stop
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """For a gateway. Calls free their objects themselves, yet by default the cycle collector walks
+    those in flight over and over: that was a quarter of a call's cost, and most of its p99."""
+    before = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def tracer() -> wire.Trace | None:

@@ -9,7 +9,7 @@ import typer
 from lockgate.cli import output, prompts
 from lockgate.cli.jsonlog import json_logs
 from lockgate.cli.options import Locked
-from lockgate.cli.runtime import open_core, stop_signal, tracer
+from lockgate.cli.runtime import open_core, rare_collections, stop_signal, tracer
 from lockgate.console import sessions
 from lockgate.gateway import server
 from lockgate.gateway.app import App
@@ -55,6 +55,7 @@ async def serve(
     with (
         worker.listener if worker else server.bind(host, port) as listener,
         stop_signal() as stop,
+        rare_collections(),
         json_logs() if as_json else contextlib.nullcontext(),
     ):
         if workers > 1 and not worker:

@@ -12,6 +12,7 @@ from lockgate.cli.runtime import (
     Options,
     caller_of,
     open_core,
+    rare_collections,
     report,
     run,
     stop_signal,
@@ -50,7 +51,7 @@ def run_if_plain(words: list[str]) -> None:
 async def serve(agent: str | None, locked: bool) -> None:
     sink = os.dup(1)
     os.dup2(2, 1)  # Whatever else prints must not land among the messages.
-    with stop_signal() as stop:
+    with stop_signal() as stop, rare_collections():
         async with open_core(locked=locked, serving=True) as core:
             caller = caller_of(core, agent)
             pipes = Pipes(0, sink, core.config.limits)

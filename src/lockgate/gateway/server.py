@@ -7,12 +7,13 @@ import os
 import re
 import socket
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from lockgate.gateway.app import App
+from lockgate.net.gathering import Gathering
 from lockgate.protocol.errors import LockgateError
 
 _UPGRADE = re.compile(rb"\nupgrade: h2c", re.IGNORECASE)
@@ -96,7 +97,7 @@ class _Protocol(HttpToolsProtocol):
         self._max = self._room = max_header_bytes
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(cast(asyncio.Transport, Gathering(transport)))
         self._close_if_idle()
 
     def data_received(self, data: bytes) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from lockgate.model.server import Transport
+from lockgate.net.gathering import Gathering
 from lockgate.protocol import text
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.framing import Lines
@@ -32,7 +33,7 @@ class StdioLink(asyncio.SubprocessProtocol):
     chain: tuple[str, ...] = ()
 
     _process: asyncio.SubprocessTransport
-    _stdin: asyncio.WriteTransport
+    _stdin: Gathering
     _group: Group
 
     def __init__(self, channel: Channel) -> None:
@@ -96,7 +97,7 @@ class StdioLink(asyncio.SubprocessProtocol):
             self._process, _ = await loop.subprocess_shell(lambda: self, line, **options)
         else:
             self._process, _ = await loop.subprocess_exec(lambda: self, *command, **options)
-        self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+        self._stdin = Gathering(cast(asyncio.WriteTransport, self._process.get_pipe_transport(0)))
         try:
             self._group = Group(self._process.get_pid())
         except OSError:
