@@ -15,8 +15,8 @@ import uvloop
 from benchmarks.gateway import load, peers
 from benchmarks.gateway.load import LEGACY, Cost
 
-ROUNDS = 5
-SECONDS = 3
+ROUNDS = 15
+SECONDS = 1  # Short turns, so that a slow spell of the machine falls on everyone alike.
 
 
 def table(headings, rows):
@@ -26,13 +26,13 @@ def table(headings, rows):
 
 
 async def compete(contestants, rounds=ROUNDS):
-    """From {name: (gateway, options)} to {name: Cost}. The first round only warms up."""
-    costs = {name: [] for name in contestants}
-    for _ in range(rounds + 1):
+    """From {name: (gateway, options)} to {name: Cost}. Some rounds come first, to warm up."""
+    costs, warming = {name: [] for name in contestants}, rounds // 3
+    for _ in range(warming + rounds):
         for name, (gateway, options) in contestants.items():
             options = options if "calls" in options else {"seconds": SECONDS, **options}
             costs[name].append(await load.measure(gateway, **options))
-    return {name: Cost.median(found[1:]) for name, found in costs.items()}
+    return {name: Cost.median(found[warming:]) for name, found in costs.items()}
 
 
 def report(title, costs):
@@ -119,7 +119,7 @@ async def start():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     ours, theirs = [], []
     with peers.approved(fifty()) as (command, env):
-        for _ in range(2 * ROUNDS + 1):
+        for _ in range(ROUNDS):
             began = time.perf_counter()
             with subprocess.Popen([*command, "stdio"], env=env, **pipes) as process:
                 process.stdin.write(json.dumps(request).encode() + b"\n")

@@ -103,7 +103,7 @@ def fastmcp(upstream):
 
 def mcp_proxy():
     port = processes.free_port()
-    options = ["--host", "127.0.0.1", "--port", port, "--server", "stream", "--no-eventStore"]
+    options = ["--host", "127.0.0.1", "--port", port]
     return _gateway([*needs.node_command("mcp-proxy"), *options, "--", *server_command()], port)
 
 

@@ -22,6 +22,7 @@ from lockgate.gateway.reply import Replies, Reply
 from lockgate.gateway.sessions import Sessions
 from lockgate.gateway.streams import Streams
 from lockgate.host.core import Core
+from lockgate.host.request import Request
 from lockgate.model.caller import Caller
 from lockgate.protocol import errors, messages, versions, wire
 from lockgate.protocol.errors import INVALID_REQUEST, RpcError
@@ -79,7 +80,10 @@ class Endpoint:
             try:
                 visit.caller = await self._identifier.identify(headers, agent)
                 body = await reply.body(headers.get("content-length", ""))
-                status, message = await self._route(verb, visit, body)
+                accepted = headers.get("accept", "*/*")
+                reply.may_stream = "text/event-stream" in accepted or "*/*" in accepted
+                work = self._post(visit, body) if verb == "POST" else self._other(verb, visit)
+                status, message = await work
             except asyncio.CancelledError:
                 if not reply.take_back_abort():
                     raise
@@ -110,12 +114,8 @@ class Endpoint:
         while self.replies.all and clock() < deadline:
             await asyncio.sleep(0.02)
 
-    async def _route(self, verb: str, visit: _Visit, body: bytes) -> tuple[int, Outgoing | None]:
+    async def _other(self, verb: str, visit: _Visit) -> tuple[int, Outgoing | None]:
         headers = visit.headers
-        accepted = headers.get("accept", "*/*")
-        visit.reply.may_stream = "text/event-stream" in accepted or "*/*" in accepted
-        if verb == "POST":
-            return await self._post(visit, body)
         if verb not in ("GET", "DELETE") or _SESSION not in headers:
             problem = "Send MCP requests by POST. GET and DELETE need an Mcp-Session-Id."
             raise refusal(405, "method_not_allowed", problem, Allow=METHODS)
@@ -157,19 +157,21 @@ class Endpoint:
             result = await self._legacy(visit, id, method, params)
         return 200, messages.result(id, result)
 
-    async def _modern(self, visit: _Visit, id: RequestId, method: str, params: Json) -> Json:
-        emit = visit.reply.emit
-        request = modern.request_of(visit.caller, method, params, emit, visit.headers)
+    def _modern(self, visit: _Visit, id: RequestId, method: str, params: Json) -> Awaitable[Json]:
+        request = modern.request_of(visit.caller, method, params, visit.reply.emit, visit.headers)
         visit.era = "modern"
-        if method != modern.LISTEN:
-            return await modern.answer(self._core, request)
+        if method == modern.LISTEN:
+            return self._listen(visit, id, request)
+        return modern.answer(self._core, request)
+
+    async def _listen(self, visit: _Visit, id: RequestId, request: Request) -> Json:
         _need_stream(visit)
         with self.streams.hold() as held:
 
             def until() -> Awaitable[None]:
                 return held.during(lambda: self._same_caller(visit))
 
-            return await modern.listen(self._core, id, request, emit, until)
+            return await modern.listen(self._core, id, request, visit.reply.emit, until)
 
     async def _legacy(self, visit: _Visit, id: RequestId, method: str, params: Json) -> Json:
         caller, reply = visit.caller, visit.reply

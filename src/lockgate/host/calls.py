@@ -88,7 +88,9 @@ class Calls:
     async def _through(self, call: Call, record: Record) -> Json:
         core = self._core
         try:
-            line = await self._verified(call)
+            if call.round.asked == "login":
+                await signin.await_login(core, call)
+            line = await sending.line_for(core, call)
             result = await consent.settle(core, call)
             if result is None:
                 await self._record_intent(call, record)
@@ -108,7 +110,7 @@ class Calls:
             record.result = shaping.excerpt(result, config.limits.audit_result_bytes)
         return shaping.as_text(result, config.limits.result_text_bytes) if text_only else result
 
-    # Admission, in order. What the server lists now is compared in `_verified`, which may
+    # Admission, in order. What the server lists now is compared in `line_for`, which may
     # start it, and so comes after all that can refuse a call for nothing.
 
     def _check_caller(self, request: Request, route: Route) -> None:
@@ -150,11 +152,6 @@ class Calls:
                 status=429,
                 headers={"Retry-After": str(wait)},
             )
-
-    async def _verified(self, call: Call) -> Line:
-        if call.round.asked == "login":
-            await signin.await_login(self._core, call)
-        return await sending.line_for(self._core, call)
 
     async def _record_intent(self, call: Call, record: Record) -> None:
         """What changes the world or spends a consent is on disk before it is sent."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ class Links:
         self._saving: asyncio.Task[None] | None = None
 
     def note(self, caller: Caller, server: Server, result: Json) -> None:
-        for _, uri in zip(range(_PER_RESULT), _uris(result), strict=False):
+        for uri in itertools.islice(_uris(result), _PER_RESULT):
             servers = self._known.setdefault(digest := _digest(caller, uri), set())
             if server.key not in servers:
                 servers.add(server.key)
