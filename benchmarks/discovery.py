@@ -21,7 +21,7 @@ from pathlib import Path
 import tomlkit
 from aiohttp import web
 
-from lockgate.host import approval
+from lockgate.host import reviews
 from lockgate.host.core import Core
 from lockgate.model.caller import OWNER
 from lockgate.protocol.versions import MODERN, SERVER_INFO_KEY
@@ -124,9 +124,9 @@ async def measure(pipe):
     servers = {f"s{port}": {"url": f"http://127.0.0.1:{port}/mcp"} for port in ports}
     with tempfile.TemporaryDirectory() as folder:
         async with configured(folder, servers=servers) as core:
-            inspections = (approval.inspect(core, server) for server in core.servers.values())
+            inspections = (reviews.inspect(core, server) for server in core.servers.values())
             for inspection in await asyncio.gather(*inspections):
-                await approval.approve(core, inspection)
+                await reviews.approve(core, inspection)
         cases = {
             "found, on 200 domains": lambda wanted: find(ports, wanted),
             "found, in one catalog": lambda wanted: find([index], wanted),

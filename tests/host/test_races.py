@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from lockgate.host import approval
+from lockgate.host import reviews
 from lockgate.model.caller import Caller
 from tests.host.helpers import ask, call, outcomes, slow_disk
 from tests.support.processes import eventually
@@ -100,7 +100,7 @@ async def test_an_announced_change_reaches_a_call_that_waits_for_its_record(allo
 async def test_a_server_denied_while_it_starts_leaves_no_held_definitions(allowed, fake):
     async with allowed.core() as core:
         task, go_on = await starting(core, fake)
-        await approval.deny(core, core.servers["s"])
+        await reviews.deny(core, core.servers["s"])
         go_on()
         assert await task == "server_denied"
         assert core.status()[0]["held"] == []
@@ -158,7 +158,7 @@ async def test_a_replay_that_is_refused_leaves_the_outcome_unknown(project, fake
     async with project.core() as core:
         task = asyncio.create_task(ask(core, "tools/call", name="s_write"))
         await eventually(fake.calls)
-        await approval.deny(core, core.servers["s"])
+        await reviews.deny(core, core.servers["s"])
         os.kill(fake.pids[-1], signal.SIGKILL)
         assert (await task)["_meta"]["lockgate/error"]["outcome"] == "unknown"
         assert await outcomes(core) == ["unknown"]

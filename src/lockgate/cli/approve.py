@@ -13,8 +13,8 @@ import typer
 from lockgate.cli import approve_view as view
 from lockgate.cli import output, prompts
 from lockgate.cli.runtime import open_core
-from lockgate.host import approval, pins, signed
-from lockgate.host.approval import Inspection
+from lockgate.host import pins, reviews, signed
+from lockgate.host.reviews import Inspection
 from lockgate.host.server import Server
 from lockgate.model.pin import ApprovedLevel, Level
 from lockgate.protocol.errors import LockgateError, TrustError
@@ -99,7 +99,7 @@ async def deny(names: Annotated[list[str], typer.Argument(metavar="NAME...")]) -
     """
     async with open_core() as core:
         for server in [core.servers.named(name) for name in names]:
-            await approval.deny(core, server)
+            await reviews.deny(core, server)
             output.line(f"Denied {one_line(server.name)}.")
 
 
@@ -183,7 +183,7 @@ class _Review:
     async def _inspect(self, any_certificate: bool = False) -> Inspection:
         try:
             with output.progress(f"Connecting to {self.server.name}"):
-                return await approval.inspect(
+                return await reviews.inspect(
                     self.core, self.server, level=self.level, any_certificate=any_certificate
                 )
         except TrustError as error:
@@ -211,7 +211,7 @@ class _Review:
         if answer is None:
             raise _declined(name)
         if answer == "denied":
-            await approval.deny(self.core, self.server)
+            await reviews.deny(self.core, self.server)
             output.line(f"Denied {name}.")
             return
         choices = {}
@@ -222,7 +222,7 @@ class _Review:
                 choices[key] = await _choose(question, _DEFINITION_ANSWERS)
         elif answer != "asked":
             self.level = "trusted" if answer == "trusted" else "restricted"
-        pin = await approval.approve(self.core, inspection, level=self.level, choices=choices)
+        pin = await reviews.approve(self.core, inspection, level=self.level, choices=choices)
         let_in = (key for key, it in pin.definitions.items() if it.level != "denied")
         output.line(f"Approved {name} as {pin.level}: {view.count(let_in)}.", "green")
 

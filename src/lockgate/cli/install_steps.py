@@ -22,7 +22,7 @@ from lockgate.discovery.adding import Additions
 from lockgate.discovery.configs import EditorFile, Table
 from lockgate.discovery.editors import Editor
 from lockgate.discovery.takeover import RECEIPTS, Receipt, Taken, Takeover
-from lockgate.host import approval
+from lockgate.host import reviews
 from lockgate.host.server import Server
 from lockgate.model.candidate import Candidate
 from lockgate.protocol.errors import ConfigError, LockgateError, NeedsLogin
@@ -274,7 +274,7 @@ async def _connects(core: "Core", server: Server, yes: bool, *, signed_in: bool 
     try:
         if not server.usable:
             return await review(core, server, yes=yes)
-        await approval.inspect(core, server)
+        await reviews.inspect(core, server)
     except NeedsLogin:
         if signed_in or server.entry.auth == "client_credentials":
             raise

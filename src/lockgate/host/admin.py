@@ -20,7 +20,7 @@ from lockgate.config.schema import Agent, AgentName
 from lockgate.config.variables import escape, templates, variables
 from lockgate.discovery.adding import entry_for, secret_prefix, secrets_of
 from lockgate.discovery.manifests import Site
-from lockgate.host import approval, pins
+from lockgate.host import pins, reviews
 from lockgate.host.records import AGENTS, ENTRIES
 from lockgate.host.server import Server
 from lockgate.model.candidate import Candidate
@@ -85,11 +85,11 @@ async def draft(
     return made
 
 
-async def trial(core: "Core", it: Draft, *, by: str) -> approval.Inspection:
+async def trial(core: "Core", it: Draft, *, by: str) -> reviews.Inspection:
     """Connect to a draft and list what it offers. Nothing of it stays in the store."""
     server = _unsaved(core, it)
     try:
-        return await approval.inspect(core, server, user=by)
+        return await reviews.inspect(core, server, user=by)
     except LockgateError as error:
         error.message = Masker(server.located().secrets).text(error.message)
         raise

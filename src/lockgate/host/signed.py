@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from lockgate.config.schema import Publisher
 from lockgate.discovery.manifests import Site, card_url
-from lockgate.host import approval, connecting, pins
+from lockgate.host import connecting, pins, reviews
 from lockgate.host.listing import Live
 from lockgate.host.records import DRIFT, HEALTH, PINS, Health
 from lockgate.host.server import Server
@@ -68,14 +68,14 @@ async def adopt(core: "Core", server: Server, user: str = OWNER) -> "Verified | 
         return None
     old = server.pin
     try:
-        inspection = await approval.inspect(core, server, user=user, level=verified.level)
+        inspection = await reviews.inspect(core, server, user=user, level=verified.level)
     except NeedsLogin:
         # Others may be signed in, and each one's listing is checked before their first call.
         if old and old.signature:
             await _save(core, server, old, _renewed(old, verified, _kept(server, verified)))
         raise
     approved = _vouched(server, verified, inspection.live)
-    pin = approval.pin_for(inspection, verified.level, approved, "")
+    pin = reviews.pin_for(inspection, verified.level, approved, "")
     await _save(
         core, server, old, replace(pin, signature=verified.signature), inspection.live, user
     )
@@ -102,7 +102,7 @@ def bars_review(server: Server, error: LockgateError) -> bool:
     return error.code.startswith("signature_")
 
 
-async def add_certificate(core: "Core", inspection: approval.Inspection, by: str = OWNER) -> bool:
+async def add_certificate(core: "Core", inspection: reviews.Inspection, by: str = OWNER) -> bool:
     """Pin the new TLS key that a person accepted for a signed server, so that `adopt` can go on."""
     server, old = inspection.server, inspection.server.pin
     if not (old and old.signature and old.origin == inspection.origin):

@@ -9,8 +9,8 @@ from starlette.responses import Response
 from lockgate.console import text
 from lockgate.console.pages import servers
 from lockgate.console.visit import Visit
-from lockgate.host import admin, approval, pins, signed
-from lockgate.host.approval import Inspection
+from lockgate.host import admin, pins, reviews, signed
+from lockgate.host.reviews import Inspection
 from lockgate.host.server import Server
 from lockgate.model.pin import ApprovedLevel, Level
 from lockgate.policy import standing
@@ -64,13 +64,13 @@ async def approve(visit: Visit) -> Response:
         choice = visit.choice(name, _Choice) if name in visit.form else "hold"
         if choice != "approve":
             choices[change.key] = "denied" if choice == "off" else None
-    await approval.approve(core, inspection, level=level, choices=choices, by=visit.user)
+    await reviews.approve(core, inspection, level=level, choices=choices, by=visit.user)
     return visit.redirect(f"/servers/{server.key}", f"Approved {server.name} as {level}.")
 
 
 async def deny(visit: Visit) -> Response:
     server = servers.named(visit)
-    await approval.deny(visit.core, server, by=visit.user)
+    await reviews.deny(visit.core, server, by=visit.user)
     return visit.redirect(f"/servers/{server.key}", f"Denied {server.name}.")
 
 
@@ -91,7 +91,7 @@ def _already_signed(visit: Visit, server: Server) -> Response:
 
 async def _inspect(visit: Visit, server: Server) -> Inspection:
     anyhow = visit.field("despite") == "tls_pin_mismatch"
-    return await approval.inspect(visit.core, server, user=visit.user, any_certificate=anyhow)
+    return await reviews.inspect(visit.core, server, user=visit.user, any_certificate=anyhow)
 
 
 async def _page(visit: Visit, inspection: Inspection) -> Response:

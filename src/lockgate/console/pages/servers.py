@@ -8,7 +8,7 @@ from lockgate.auth.logins import uses_tokens
 from lockgate.console import text
 from lockgate.console.pages import connections
 from lockgate.console.visit import Visit, unknown
-from lockgate.host import admin, approval, findings
+from lockgate.host import admin, findings, reviews
 from lockgate.host.facts import facts
 from lockgate.host.server import Server
 from lockgate.model.caller import Caller
@@ -125,7 +125,7 @@ async def test(visit: Visit) -> Response:
     elif server.state == "denied":
         raise server.refusal()
     else:
-        found = len((await approval.inspect(core, server, user=visit.user)).live.tools)
+        found = len((await reviews.inspect(core, server, user=visit.user)).live.tools)
     return visit.redirect(f"/servers/{server.key}", f"Found {text.count(found, 'tool')}.")
 
 
