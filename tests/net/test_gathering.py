@@ -13,6 +13,7 @@ async def test_small_writes_go_as_one_and_nothing_is_reordered_or_lost_on_closin
     gathering, large = Gathering(transport), b"x" * 20_000
     gathering.write(b"head ")
     gathering.write(b"body ")
+    assert gathering.get_write_buffer_size() == len(b"head body ")
     await asyncio.sleep(0)
     assert writes == [b"head body "]
     for data in (b"small ", large, b" last"):

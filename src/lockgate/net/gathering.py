@@ -1,7 +1,8 @@
-"""Making one system call of all the small writes in one turn of the event loop.
+"""Putting off small writes until the event loop's turn ends, and making one system call of them.
 
 Each write wakes the peer, which makes it the dearest step of a call. A response's head and body
-come separately, and so do the requests of callers who share a child process.
+come separately, and so do the requests of callers who share a child process. Even lone writes are
+cheaper in a row than amid other work, which they push out of the processor's caches.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ class Gathering:
     def __init__(self, transport: asyncio.WriteTransport) -> None:
         self._transport = transport
         self._soon = asyncio.get_running_loop().call_soon
-        self._waiting = bytearray()
+        self._waiting = b""
         self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
@@ -28,6 +29,9 @@ class Gathering:
             self._soon(self._flush)
         self._waiting += data
 
+    def get_write_buffer_size(self) -> int:
+        return len(self._waiting) + self._transport.get_write_buffer_size()
+
     def close(self) -> None:
         self._flush()
         self._transport.close()
@@ -36,7 +40,6 @@ class Gathering:
         return getattr(self._transport, name)
 
     def _flush(self) -> None:
-        data = bytes(self._waiting)
-        self._waiting.clear()
-        if data and not self._transport.is_closing():
+        data, self._waiting = self._waiting, b""
+        if data and not self.is_closing():
             self._transport.write(data)

@@ -10,6 +10,7 @@ from typing import cast
 
 import httptools
 
+from lockgate.net.gathering import Gathering
 from lockgate.net.proxies import Proxy
 from lockgate.net.response import Response
 from lockgate.protocol.errors import ServerError
@@ -18,7 +19,7 @@ _HEADER_BYTES = 128 * 1024
 
 
 class Link(asyncio.Protocol):
-    transport: asyncio.Transport
+    transport: Gathering
     idle_until = 0.0
     heard = False  # Whether any byte has come since the last request.
 
@@ -54,7 +55,7 @@ class Link(asyncio.Protocol):
     # asyncio.Protocol
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        self.transport = Gathering(cast(asyncio.Transport, transport))
         self._pool.links.add(self)
         # While paused, a TLS transport reads ahead, and uvloop's drops what it has not decrypted
         # when it meets the end of the stream. So it must stop at the first such byte.
