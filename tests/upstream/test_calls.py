@@ -182,6 +182,20 @@ async def test_a_timeout_cancels_too(fake, connect):
     assert connection.alive
 
 
+async def test_each_call_keeps_its_own_deadline(fake, connect):
+    connection = await connect(fake.server)
+    await call(connection, "echo", Exchange(seconds=1))  # Its deadline passes with nothing to end.
+    patient, later, sooner = (
+        asyncio.create_task(call(connection, "block", Exchange(seconds=seconds)))
+        for seconds in (3600, 1.5, 0.2)
+    )
+    for task, seconds in ((sooner, 0.2), (later, 1.5)):
+        with pytest.raises(ServerError, match=f"within {seconds} s"):
+            await task
+    fake.release()
+    assert (await patient)["resultType"] == "complete"
+
+
 async def test_a_call_that_dies_is_not_resent(fake, connect):
     connection = await connect(fake.server)
     with pytest.raises(ServerError) as failure:

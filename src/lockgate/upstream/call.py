@@ -47,7 +47,6 @@ class Call(Struct, eq=False):
     idle_seconds: float = math.inf
     deadline: float = math.inf
     heard: float = 0.0
-    timer: asyncio.TimerHandle | None = None
 
     waiter: asyncio.Future[None] | None = None
     reader: asyncio.Task[Any] | None = None  # The task that reads its HTTP response.
@@ -55,6 +54,12 @@ class Call(Struct, eq=False):
 
     questions: dict[str, Question] = {}
     parked_at: float | None = None
+    expiry: asyncio.TimerHandle | None = None  # Of its wait for an answer, while it is parked.
+
+    @property
+    def due(self) -> float:
+        """When it is given up, unless the server reports progress first."""
+        return min(self.deadline, self.heard + self.idle_seconds)
 
     def wake(self) -> None:
         if self.waiter is not None and not self.waiter.done():

@@ -1,4 +1,4 @@
-"""The calls in flight on one link: their ids, their deadlines and their ends.
+"""The calls in flight on one link: their ids and their ends.
 
 - Ids and progress tokens are minted here and never reused, so callers cannot collide.
 - A call finishes once. Whatever arrives for it afterwards is dropped.
@@ -20,6 +20,7 @@ from lockgate.protocol.errors import LockgateError, ServerError
 from lockgate.protocol.versions import MODERN
 from lockgate.protocol.wire import Json, Trace
 from lockgate.upstream.call import Call, Exchange, Link
+from lockgate.upstream.clock import Clock
 from lockgate.upstream.inbox import Inbox
 from lockgate.upstream.questions import ASKING, Questions
 
@@ -37,6 +38,7 @@ class Channel:
         self.legacy = False
         self.stage = "handshake"
         self.calls: dict[int, Call] = {}
+        self.clock = Clock(self)
         self.questions = Questions(self)
         self.receive = Inbox(self).receive
         self.ended: ServerError | None = None
@@ -65,7 +67,7 @@ class Channel:
         call = Call(next(self._ids), method, params, exchange)
         self.calls[call.id] = call
         call.seconds, call.idle_seconds = seconds, idle_seconds
-        self.start_clock(call, seconds)
+        self.clock.start(call, seconds)
         return call
 
     async def run(self, call: Call, *, send: bool = True) -> Json:
@@ -125,11 +127,9 @@ class Channel:
         if self.calls.pop(call.id, None) is None:
             return
         call.outcome = outcome
-        if call.reader is not None and call.reader is not asyncio.current_task():
+        if call.reader is not None and call.reader is not asyncio.current_task(self.loop):
             call.interrupted = call.reader.cancel()
         if call.parked_at is None:
-            if call.timer is not None:
-                call.timer.cancel()
             if call.questions:
                 self.questions.pass_on(call)
             call.wake()
@@ -161,6 +161,7 @@ class Channel:
         for call in list(self.calls.values()):
             self.abandon(call, self._again(why))
         self.end(why)
+        self.clock.stop()
         self.questions.close()
         try:
             if self._tasks:  # Let cancellations out.
@@ -169,30 +170,6 @@ class Channel:
             for task in self._tasks:
                 task.cancel()
             await self.link.close()
-
-    def start_clock(self, call: Call, seconds: float) -> None:
-        call.heard = self.loop.time()
-        call.deadline = call.heard + seconds
-        if (wait := min(seconds, call.idle_seconds)) < math.inf:
-            call.timer = self.loop.call_later(wait, self._check_clock, call)
-
-    def _check_clock(self, call: Call) -> None:
-        idle_deadline = call.heard + call.idle_seconds
-        if (wait := min(call.deadline, idle_deadline) - self.loop.time()) > 0.001:
-            call.timer = self.loop.call_later(wait, self._check_clock, call)
-            return
-        limit = "its `timeout`"
-        if self.stage == "handshake" or call.method.endswith("/list"):
-            limit = "handshake_seconds or first_start_seconds under [limits]"
-        if idle_deadline < call.deadline:
-            limit = "call_idle_seconds under [limits]"
-            what = f"reported no progress on {call.method} for {call.idle_seconds:g} s"
-        else:
-            what = (
-                f"did not answer {call.method} within {round(call.seconds, 1) or call.seconds:g} s"
-            )
-        message = f"The server {what}{self.link.last_words()}"
-        self.abandon(call, self.error("timeout", message, f"If it is only slow, raise {limit}."))
 
     # Errors
 

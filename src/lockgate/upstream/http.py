@@ -64,7 +64,7 @@ class HttpLink:
         if self._channel.legacy and call.exchange.capabilities:
             call.reader = self._channel.spawn(self._exchange(call, body))
             return
-        call.reader = task = asyncio.current_task()
+        call.reader = task = asyncio.current_task(self._channel.loop)
         assert task
         cancellations = task.cancelling()
         try:

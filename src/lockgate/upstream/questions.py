@@ -59,10 +59,8 @@ class Questions:
 
     def park(self, call: Call) -> Json:
         channel, state = self._channel, secrets.token_urlsafe(18)
-        if call.timer:
-            call.timer.cancel()
         call.parked_at = channel.loop.time()
-        call.timer = channel.loop.call_later(channel.limits.answer_seconds, self._expire, state)
+        call.expiry = channel.loop.call_later(channel.limits.answer_seconds, self._expire, state)
         self.parked[state] = call
         asked = {key: {"method": q.method, "params": q.params} for key, q in call.questions.items()}
         return questions.input_required(asked, state)
@@ -82,11 +80,11 @@ class Questions:
         for key, answer in answers.items():
             if type(answer) is dict and (question := call.questions.pop(key, None)):
                 channel.post(messages.result(question.id, answer))
-        assert call.timer and call.parked_at is not None
-        call.timer.cancel()
+        assert call.expiry and call.parked_at is not None
+        call.expiry.cancel()
         left, call.parked_at, call.exchange = call.deadline - call.parked_at, None, exchange
         if call.outcome is None:
-            channel.start_clock(call, left)
+            channel.clock.start(call, left)
         else:
             self.pass_on(call)
         return call
@@ -116,8 +114,8 @@ class Questions:
 
     def close(self) -> None:
         for call in self.parked.values():
-            if call.timer:
-                call.timer.cancel()
+            if call.expiry:
+                call.expiry.cancel()
         self.parked.clear()
 
     def _choose(self, question: Question, origin: Call | None) -> Call | None:
