@@ -50,7 +50,7 @@ class Masker:
         if not self._secrets:
             return value
         strings: list[str] = []
-        _gather(value, strings)
+        _gather((value,), strings)
         whole = "\0".join(strings)
         return self._masked(value) if any(map(whole.__contains__, self._secrets)) else value
 
@@ -74,16 +74,15 @@ def _spellings(secret: str) -> set[str]:
     return {secret, quote(data, safe=""), quote_plus(data), *in_json}
 
 
-def _gather(value: Any, strings: list[str]) -> None:
-    if isinstance(value, str):
-        strings.append(value)
-    elif isinstance(value, dict):
-        strings += value
-        for child in value.values():
-            _gather(child, strings)
-    elif isinstance(value, (list, tuple)):
-        for child in value:
-            _gather(child, strings)
+def _gather(values: Iterable[Any], strings: list[str]) -> None:
+    for value in values:
+        if isinstance(value, str):
+            strings.append(value)
+        elif isinstance(value, dict):
+            strings += value
+            _gather(value.values(), strings)
+        elif isinstance(value, (list, tuple)):
+            _gather(value, strings)
 
 
 def _by_name(value: Any, patterns: tuple[str, ...]) -> Any:
