@@ -4,6 +4,7 @@ Contestants take turns within a round, and each figure is the median of the roun
 """
 
 import asyncio
+import contextlib
 import json
 import statistics
 import subprocess
@@ -71,12 +72,12 @@ async def http():
 
 
 async def stdio():
-    with peers.lockgate({"s": peers.local()}) as ours, peers.mcp_proxy() as proxy:
-        contestants = {
-            "Lockgate": (ours, {}),
-            "mcp-proxy": (proxy, {}),
-            "Lockgate, legacy client": (ours, {"era": LEGACY}),
-            "mcp-proxy, legacy client": (proxy, {"era": LEGACY}),
+    with contextlib.ExitStack() as stack:
+        gateways = {"Lockgate": stack.enter_context(peers.lockgate({"s": peers.local()}))}
+        for version, node in (peers.nodes() or sys.exit("Node is not installed.")).items():
+            gateways[f"mcp-proxy on Node {version}"] = stack.enter_context(peers.mcp_proxy(node))
+        contestants = {name: (it, {}) for name, it in gateways.items()} | {
+            f"{name}, legacy client": (it, {"era": LEGACY}) for name, it in gateways.items()
         }
         report("HTTP to stdio", await compete(contestants))
 
@@ -169,5 +170,6 @@ PARTS = {part.__name__: part for part in (http, stdio, start, tools, sizes, memo
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():
     sys.exit(f"There is no part named {min(unknown)}. The parts are: {', '.join(PARTS)}.")
+print(f"Python {sys.version}\n")
 for name in sys.argv[1:] or PARTS:
     uvloop.run(PARTS[name]())

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -101,10 +102,16 @@ def fastmcp(upstream):
     return _gateway(command, port, env=os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off"})
 
 
-def mcp_proxy():
+def nodes():
+    """Each Node on PATH, by its version. What mcp-proxy costs depends much on that."""
+    found = filter(None, (shutil.which("node", path=folder) for folder in os.get_exec_path()))
+    return {subprocess.check_output([it, "--version"], text=True).strip(): it for it in found}
+
+
+def mcp_proxy(node):
     port = processes.free_port()
-    options = ["--host", "127.0.0.1", "--port", port]
-    return _gateway([*needs.node_command("mcp-proxy"), *options, "--", *server_command()], port)
+    command = [node, needs.node_script("mcp-proxy"), "--host", "127.0.0.1", "--port", port]
+    return _gateway([*command, "--", *server_command()], port)
 
 
 @contextlib.contextmanager

@@ -33,12 +33,16 @@ def node():
     return path
 
 
-def node_command(name):
-    """The command line of a program that tests/node/package.json installs."""
+def node_script(name):
+    """A program that tests/node/package.json installs."""
     script = NODE_MODULES / ".bin" / name
     if not script.exists():
         missing(f"{name} is not installed: run `npm install` in tests/node")
-    return [node(), str(script.resolve())]
+    return str(script.resolve())
+
+
+def node_command(name):
+    return [node(), node_script(name)]
 
 
 def sandbox():
