@@ -90,9 +90,8 @@ async def test_an_outage_refuses_commits_and_keeps_a_bounded_backlog(place, clus
             log.add(record(name))
         with pytest.raises(StoreUnavailable, match="store_unavailable"):
             await log.commit(record("refused"))
-        with pytest.raises(StoreUnavailable, match="audit_backlog_full"):
-            log.add(record("too many"))
-        log.add(record("in flight"), admitted=True)
+        assert log.full
+        log.add(record("in flight"))
     finally:
         await asyncio.to_thread(cluster.start)
     await eventually(lambda: not log.full)

@@ -186,6 +186,7 @@ async def test_reads_stop_when_the_backlog_is_full_and_then_recover(start, conne
         with pytest.raises(RpcError) as refused:
             await client.call("peer_echo")
         assert (refused.value.status, len(peer.calls)) == (503, 6)
+        assert (refused.value.data["code"], audit.backlog) == ("audit_backlog_full", 5)
     finally:
         cluster.start()
     await eventually(lambda: not audit.backlog)

@@ -80,14 +80,8 @@ class AuditLog:
             or self._backlog_bytes >= self._limits.audit_backlog_bytes
         )
 
-    def add(self, record: Record, *, admitted: bool = False) -> None:
-        """Write a record soon. `admitted`: its call passed `full`, so it is kept regardless."""
-        if not admitted and self.full:
-            raise StoreUnavailable(
-                "audit_backlog_full",
-                "Too many audit records are waiting for the database.",
-                remedy="Check the database, then try again.",
-            )
+    def add(self, record: Record) -> None:
+        """Write a record soon. It is always kept, so ask `full` before taking on its work."""
         self._backlog.append(entry := self._entry(record))
         self._backlog_bytes += len(entry[1])
         if self._timer is None:

@@ -5,7 +5,6 @@ of it, it leaves an audit record.
 """
 
 import asyncio
-import contextlib
 import itertools
 import math
 import time
@@ -73,7 +72,7 @@ class Calls:
             raise
         finally:
             if record.outcome:
-                record.ms = round((time.perf_counter() - started) * 1000, 3)
+                record.ms = round((time.perf_counter() - started) * 1e6) / 1000
                 self._finish(record, request, call)
 
     async def _forward(self, call: Call, record: Record) -> Json:
@@ -138,7 +137,7 @@ class Calls:
         core, limits = self._core, []
         if everything := core.config.settings.gateway.rate:
             limits.append((caller.user, everything))
-        if own := core.catalog(caller).agent.rate:
+        if own := call.catalog.agent.rate:
             limits.append((caller.id, own))
         if call.request.method == "tools/call" and (
             one := route.server.entry.rule(route.name).rate
@@ -160,7 +159,7 @@ class Calls:
         if call.route.standing.read_only and not call.spending:
             if audit.full:
                 problem = "The audit log cannot be written, and its backlog is full"
-                raise StoreUnavailable("store_unavailable", problem, stage="admit")
+                raise StoreUnavailable("audit_backlog_full", problem, stage="admit")
             return
 
         def spend(tx: Tx) -> None:
@@ -230,7 +229,7 @@ class Calls:
         self.keep(record, admitted=call is not None and (call.sent or call.recorded))
 
     def keep(self, record: Record, *, admitted: bool) -> None:
-        with contextlib.suppress(StoreUnavailable):  # A refusal, while the backlog is full.
-            self._core.audit.add(record, admitted=admitted)
+        if admitted or not self._core.audit.full:  # Refusals must not outgrow the backlog.
+            self._core.audit.add(record)
         for observe in self._core.observers:
             observe(record)

@@ -65,4 +65,4 @@ class ConfigFiles:
 def _record(core: "Core", outcome: str, detail: Json) -> None:
     detail = core.masker.value({"file": str(core.config.main_file), **detail})
     record = Record(time=time.time(), kind="config", outcome=outcome, detail=detail)
-    core.audit.add(record, admitted=True)
+    core.audit.add(record)
