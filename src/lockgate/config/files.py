@@ -45,7 +45,7 @@ class Config:
     project_file: Path | None = None
     explicit: bool = False  # Given with -c.
 
-    @property
+    @cached_property
     def limits(self) -> Limits:
         return self.settings.limits
 

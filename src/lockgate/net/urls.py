@@ -26,13 +26,7 @@ class Url(Struct, frozen=True):
     path: str
     query: str  # With its question mark.
     address: IPv4Address | IPv6Address | None  # If the host is one.
-
-    @property
-    def loopback(self) -> bool:
-        """Whether the URL itself says so, whatever DNS might (RFC 6761, section 6.3)."""
-        if self.address:
-            return zone_of(self.address) == "loopback"
-        return f".{self.host}".removesuffix(".").endswith(".localhost")
+    loopback: bool  # Whether the URL itself says so, whatever DNS might (RFC 6761, section 6.3).
 
     def __str__(self) -> str:
         return self.origin + self.path  # People put tokens in the query.
@@ -71,9 +65,10 @@ def _parse(url: str) -> Url:
         authority += f":{port}"
     path, query = (quote(part, safe="%/?:@!$&'()*+,;=[]") for part in (parts.path, parts.query))
     origin = f"{parts.scheme}://{authority}"
-    return Url(
-        parts.scheme, host, port, authority, origin, path or "/", query and f"?{query}", address
-    )
+    path, query = path or "/", query and f"?{query}"
+    named = f".{host}".removesuffix(".").endswith(".localhost")
+    loopback = zone_of(address) == "loopback" if address else named
+    return Url(parts.scheme, host, port, authority, origin, path, query, address, loopback)
 
 
 def _ascii(host: str) -> str:

@@ -74,7 +74,7 @@ def is_stream(response: "Response") -> bool:
 
 
 def _merge(configured: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]:
-    """The protocol's headers win over an entry's, however those are spelled."""
-    taken = {name.lower() for name in ours}
-    kept = {name: value for name, value in configured.items() if name.lower() not in taken}
-    return {**kept, **ours}
+    """The protocol's headers go last, so they win over an entry's, however those are spelled."""
+    merged = {name: value for name, value in configured.items() if name not in ours}
+    merged.update(ours)
+    return merged
