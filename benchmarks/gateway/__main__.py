@@ -16,7 +16,7 @@ import uvloop
 from benchmarks.gateway import load, peers
 from benchmarks.gateway.load import LEGACY, Cost
 
-ROUNDS = 15
+ROUNDS = 30
 SECONDS = 1  # Short turns, so that a slow spell of the machine falls on everyone alike.
 
 
