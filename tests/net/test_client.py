@@ -46,6 +46,18 @@ async def test_one_socket_carries_many_requests(net):
     ]
 
 
+async def test_a_request_whose_socket_closes_before_it_is_written_never_ran(net):
+    async with Peer(reply(b"1"), reply(b"2")) as peer:
+        client = net.client(peer.url)
+        await get(client, peer.url)
+        posting = asyncio.create_task(client.request("POST", peer.url, {}, b"write"))
+        asyncio.get_running_loop().call_soon(client.close)  # In the turn in which it is sent.
+        error = await failure(posting)
+        assert (await get(client, peer.url)).status == 200
+    assert (error.code, error.may_have_run) == ("disconnected", False)
+    assert [request[:4] for request in peer.requests] == [b"GET "] * 2
+
+
 @pytest.mark.parametrize(
     "answer",
     [

@@ -18,7 +18,13 @@ class Gathering:
         self._transport = transport
         self._soon = asyncio.get_running_loop().call_soon
         self._waiting = b""
+        self._dropped = False
         self.is_closing = transport.is_closing
+
+    @property
+    def unsent(self) -> bool:
+        """Whether the last write has not been passed on."""
+        return self._dropped or bool(self._waiting)
 
     def write(self, data: bytes) -> None:
         if len(self._waiting) + len(data) > _SMALL_BYTES:
@@ -41,5 +47,7 @@ class Gathering:
 
     def _flush(self) -> None:
         data, self._waiting = self._waiting, b""
-        if data and not self.is_closing():
+        if data and self.is_closing():
+            self._dropped = True
+        elif data:
             self._transport.write(data)

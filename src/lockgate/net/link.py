@@ -136,7 +136,8 @@ class Link(asyncio.Protocol):
     def _broken(self, how: str) -> ServerError:
         by = f" through {self.proxy}" if self.proxy else ""
         problem = f"The connection{by} {how}"
-        return ServerError("disconnected", problem, endpoint=self.origin).disconnected()
+        error = ServerError("disconnected", problem, endpoint=self.origin).disconnected()
+        return error.never_ran() if self.transport.unsent else error
 
     def _invalid(self, how: str) -> ServerError:
         return ServerError("bad_response", f"The answer {how}", endpoint=self.origin)
