@@ -137,7 +137,7 @@ class Calls:
         core, limits = self._core, []
         if everything := core.config.settings.gateway.rate:
             limits.append((caller.user, everything))
-        if own := call.catalog.agent.rate:
+        if own := core.catalog(caller).agent.rate:
             limits.append((caller.id, own))
         if call.request.method == "tools/call" and (
             one := route.server.entry.rule(route.name).rate
