@@ -124,6 +124,8 @@ async def measure(gateway, *, seconds=None, calls=None, connections=32, era=MODE
     await asyncio.sleep(0.2)  # The last batch of audit records is part of the cost.
     cpu = gateway.cpu_seconds() - cpu
     for client in clients:
+        if era == LEGACY:  # Or sessions would pile up, and might slow a peer down.
+            await client.send("DELETE", {})
         client.transport.close()
     times.sort()
     p50, p99 = (times[int(len(times) * share)] * 1000 for share in (0.5, 0.99))
