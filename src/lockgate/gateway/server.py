@@ -4,22 +4,18 @@ import asyncio
 import contextlib
 import functools
 import os
-import re
 import socket
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, cast
+from typing import cast
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from lockgate.gateway.app import App
-from lockgate.net.gathering import Gathering
+from lockgate.gateway.clients import ClientConnection
 from lockgate.protocol.errors import LockgateError
 
-_UPGRADE = re.compile(rb"\nupgrade: h2c", re.IGNORECASE)
 _BACKLOG = 2048
-# Longer than balancers keep a connection, so that they are the ones to close it.
-_IDLE_SECONDS = 90
+_TICKS_A_SECOND = 10  # uvicorn's.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -57,7 +53,7 @@ async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http=functools.partial(_Protocol, limits.header_bytes),  # type: ignore[arg-type]
+        http=functools.partial(ClientConnection, limits.header_bytes),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
@@ -65,7 +61,6 @@ async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=_IDLE_SECONDS,
         timeout_lame_duck=lame_duck,
     )
     server = _Server(config)
@@ -89,40 +84,16 @@ async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
         await running
 
 
-class _Protocol(HttpToolsProtocol):
-    """uvicorn's own would keep a request's headers however long they grow or take."""
-
-    def __init__(self, max_header_bytes: int, **options: Any) -> None:
-        super().__init__(**options)
-        self._max = self._room = max_header_bytes
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, Gathering(transport)))
-        self._close_if_idle()
-
-    def data_received(self, data: bytes) -> None:
-        if (self.cycle is None or self.cycle.response_complete) and b"h2c" in data:
-            # Java's client offers HTTP/2 unasked, and the parser would then skip the body.
-            head, gap, body = data.partition(b"\r\n\r\n")
-            data = _UPGRADE.sub(b"\nIgnored: h2c", head) + gap + body
-        super().data_received(data)
-        if self.cycle is not None and self.cycle.scope is self.scope:  # The headers are in.
-            self._room = self._max
-        elif not self.transport.is_closing():
-            self._room -= len(data)
-            if self._room < 0:
-                self.send_400_response(f"The headers are over the limit of {self._max} bytes.")
-            self._close_if_idle()
-
-    def _close_if_idle(self) -> None:
-        close = self.timeout_keep_alive_handler
-        self.timeout_keep_alive_task = self.loop.call_later(_IDLE_SECONDS, close)
-
-
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Whoever holds the block decides when it ends.
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_A_SECOND == 0:
+            for connection in list(self.server_state.connections):
+                cast(ClientConnection, connection).tick()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Close the port first, and serve whoever had got in.
