@@ -1,6 +1,7 @@
 """python -m benchmarks.gateway [PART...]     prints Markdown tables; all parts by default
 
-Contestants take turns within a round, and each figure is the median of the rounds.
+Contestants take turns within a round, and each figure is the median of the rounds. A ratio is taken
+within each round first, since the machine's speed drifts between them.
 """
 
 import asyncio
@@ -27,30 +28,25 @@ def table(headings, rows):
 
 
 async def compete(contestants, rounds=ROUNDS):
-    """From {name: (gateway, options)} to {name: Cost}. Some rounds come first, to warm up."""
+    """From {name: (gateway, options)} to {name: a Cost for each round}, after a warm-up."""
     costs, warming = {name: [] for name in contestants}, rounds // 3
     for _ in range(warming + rounds):
         for name, (gateway, options) in contestants.items():
             options = options if "calls" in options else {"seconds": SECONDS, **options}
             costs[name].append(await load.measure(gateway, **options))
-    return {name: Cost.median(found[warming:]) for name, found in costs.items()}
+    return {name: found[warming:] for name, found in costs.items()}
 
 
 def report(title, costs):
     """The first is what the others are compared with."""
-    base = next(iter(costs.values())).cpu_us
-    headings = [title, "CPU per call, µs", "Ratio", "p50, ms", "p99, ms", "Calls a second"]
-    rows = [
-        [
-            name,
-            f"{it.cpu_us:,.0f}",
-            f"{it.cpu_us / base:.2f}",
-            f"{it.p50_ms:.1f}",
-            f"{it.p99_ms:.1f}",
-            f"{it.per_second:,.0f}",
-        ]
-        for name, it in costs.items()
-    ]
+    first, rows = next(iter(costs.values())), []
+    for name, rounds in costs.items():
+        ratios = [it.cpu_us / base.cpu_us for it, base in zip(rounds, first, strict=True)]
+        low, ratio, high = statistics.quantiles(ratios)
+        it = Cost.median(rounds)
+        cpu = [f"{it.cpu_us:,.0f}", f"{ratio:.3g}", f"{low:.3g} to {high:.3g}"]
+        rows.append([name, *cpu, f"{it.p50_ms:.1f}", f"{it.p99_ms:.1f}", f"{it.per_second:,.0f}"])
+    headings = [title, "CPU, µs", "Ratio", "Middle half", "p50, ms", "p99, ms", "Calls a second"]
     table(headings, rows)
 
 
@@ -63,8 +59,8 @@ async def http():
     ):
         contestants = {
             "Lockgate": (ours, {}),
-            "FastMCP proxy, shared client": (fastmcp, {}),
             "nginx, bytes only": (nginx, {}),
+            "FastMCP proxy, shared client": (fastmcp, {}),
             "Lockgate, legacy client": (ours, {"era": LEGACY}),
             "Lockgate, a write (synced to disk first)": (ours, {"tool": "write"}),
         }
@@ -106,7 +102,7 @@ async def sizes():
             f"{it.p50_ms / size * 1e6:.1f}",
             f"{it.cpu_us / size * 1e3:.1f}",
         ]
-        for size, it in costs.items()
+        for size, it in zip(costs, map(Cost.median, costs.values()), strict=True)
     ]
     table(["Result, bytes", "p50, ms", "ms per MB", "CPU, ms per MB"], rows)
 
