@@ -25,7 +25,6 @@ class ClientConnection(HttpToolsProtocol):
         super().connection_made(cast(asyncio.Transport, Gathering(transport)))
 
     def data_received(self, data: bytes) -> None:
-        self._idle_seconds = 0
         if (self.cycle is None or self.cycle.response_complete) and b"h2c" in data:
             # Java's client offers HTTP/2 unasked, and the parser would then skip the body.
             head, gap, body = data.partition(b"\r\n\r\n")
@@ -40,14 +39,20 @@ class ClientConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         """Without the timer that uvicorn would set after each response: `tick` does its job."""
+        self._idle_seconds = 0
         if self.pipeline:
             super().on_response_complete()
         elif not self.transport.is_closing():
             self.flow.resume_reading()
 
+    @property
+    def sending(self) -> bool:
+        """A response is complete once it is buffered, long before a slow client has read it."""
+        return bool(self.transport.get_write_buffer_size())
+
     def tick(self) -> None:
-        """A second has passed."""
-        if self.cycle is None or self.cycle.response_complete:
+        """A second has passed. A request counts only once all its headers are in."""
+        if (self.cycle is None or self.cycle.response_complete) and not self.sending:
             self._idle_seconds += 1
             if self._idle_seconds > IDLE_SECONDS:
                 self.transport.close()

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import cast
 
@@ -74,25 +75,32 @@ async def listening(app: App, listener: socket.socket) -> AsyncIterator[str]:
         if not core.store.shared:  # The port has closed, and no replica can pass an answer on.
             app.endpoint.sessions.pending.give_up_questions("the gateway is stopping")
         # Only now, so that clients reopen their streams elsewhere.
+        deadline = time.monotonic() + core.config.limits.drain_seconds
         await asyncio.gather(app.drain(), core.drain())
+        while any(client.sending for client in server.clients) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
     finally:
         server.should_exit = True
         await app.close()
         await asyncio.wait([running], timeout=limits.stop_seconds)
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
+        for client in server.clients:
+            client.transport.abort()
         await running
 
 
 class _Server(uvicorn.Server):
+    @property
+    def clients(self) -> list[ClientConnection]:
+        return cast(list[ClientConnection], list(self.server_state.connections))
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Whoever holds the block decides when it ends.
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_A_SECOND == 0:
-            for connection in list(self.server_state.connections):
-                cast(ClientConnection, connection).tick()
+            for client in self.clients:
+                client.tick()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
