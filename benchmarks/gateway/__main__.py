@@ -1,7 +1,7 @@
 """python -m benchmarks.gateway [PART...]     prints Markdown tables; all parts by default
 
-Contestants take turns within a round, and each figure is the median of the rounds. A ratio is taken
-within each round first, since the machine's speed drifts between them.
+Contestants take turns within a round, and each figure is the median of the rounds. A ratio of CPU
+is taken within each round first, since the machine's speed drifts between them.
 """
 
 import asyncio
