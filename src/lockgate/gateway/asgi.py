@@ -19,13 +19,12 @@ def path_of(scope: Scope) -> str:
 
 def headers_of(scope: Scope) -> dict[str, str]:
     """By lower-case name. A repeated header is joined, so it cannot pass for either value."""
-    lines = scope["headers"]
-    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in lines}
-    if len(headers) == len(lines):
+    lines = [(k.decode("latin-1"), v.strip(b" \t").decode("latin-1")) for k, v in scope["headers"]]
+    if len(headers := dict(lines)) == len(lines):
         return headers
     values: dict[str, list[str]] = {}
     for name, value in lines:
-        values.setdefault(name.decode("latin-1"), []).append(value.decode("latin-1"))
+        values.setdefault(name, []).append(value)
     return {name: ", ".join(each) for name, each in values.items()}
 
 
