@@ -16,6 +16,8 @@ from tests.trust.helpers import EAGER, refusal, tools
 SERVER = Path(__file__).parents[1] / "support" / "fakes_by_client.py"
 UI = {"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}}
 ODD = {"experimental": {"odd": {}}}
+FORM_AND_URL = {"form": {}, "url": {}}
+ADAPTING = {f'"{it}"': [tool(it)] for it in ("roots", "elicitation", "url", "sampling")}
 
 
 @pytest.fixture
@@ -158,6 +160,10 @@ async def test_two_kinds_of_client_do_not_hold_each_other_in_turn(project, fake,
         ({}, "legacy", {"roots": {"listChanged": False}, "elicitation": {}}),
         ({}, "modern", UI),
         ({"sampling": [tool("sample")]}, "legacy", {}),
+        ({"sampling": [tool("sample")]}, "modern", {"elicitation": {"url": {}}}),
+        (ADAPTING, "legacy", {"roots": {"listChanged": False}}),
+        (ADAPTING, "legacy", {"roots": {"listChanged": True}, "elicitation": {}}),
+        (ADAPTING, "modern", {"roots": {"listChanged": True}, "elicitation": FORM_AND_URL}),
         ({"2026-07-28": [tool("echo", description="Modern.")]}, "legacy", {"sampling": {}}),
     ],
 )
@@ -179,6 +185,7 @@ async def test_a_first_start_is_answered_from_the_review(
     [
         ("sampling", "legacy", {"sampling": {}}),
         ('"odd"', "legacy", ODD),
+        ("elicitation", "legacy", {"elicitation": {}}),
         ("2025-03-26", "2025-03-26", {}),
     ],
 )
@@ -192,6 +199,17 @@ async def test_a_first_start_waits_where_the_review_cannot_tell(
     fake.update(start_seconds=0.3)
     async with start(project, entry, era, capabilities=capabilities) as client:
         assert await client.names() == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("tools_for", "starts"), [({}, 2), ({"sampling": [tool("sample")]}, 3), (ADAPTING, 7)]
+)
+async def test_a_review_tries_only_clients_that_may_get_something_new(
+    project, fake, entry, tools_for, starts
+):
+    fake.update(era="legacy", tools_for=tools_for)
+    await project.aapprove()
+    assert len(fake.pids) == starts
 
 
 async def test_a_first_start_waits_once_the_server_has_changed(project, fake, entry):

@@ -1,6 +1,7 @@
 """Finding all that a server offers, for a review. Nothing is called and nothing is stored.
 
-1. A wrapped server is listed in each of its eras, with the widest capabilities and with none.
+1. A wrapped server is listed in each of its eras, with the widest capabilities and with none. If
+   it adapts to them, it is also listed with those that editors commonly declare.
 2. A kind of client that saw something else is listed again, in that client's own words.
 3. What no new connection lists is still offered if it is a further definition, or if the
    connection that listed it still runs. Any other is a change that the server took back.
@@ -22,7 +23,7 @@ from lockgate.host.inventory import confinement, listing, pages
 from lockgate.host.inventory.listing import LiveListing
 from lockgate.host.inventory.records import LastListing
 from lockgate.host.inventory.server import Server
-from lockgate.host.pins import clients, observing
+from lockgate.host.pins import clients, first_start, observing
 from lockgate.model.caller import LOCAL_USER
 from lockgate.model.permissions import Permissions
 from lockgate.model.pin import Approved, ApprovedLevel, Definitions
@@ -36,6 +37,7 @@ from lockgate.trust.definitions import Change
 from lockgate.upstream import Connection, Hello, Listing
 
 _Versions = list[tuple[str, Approved]]
+_AsClient = tuple[Hello, LiveListing]
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Inspection:
     # What each kind of client lists now, by its place in `Server.seen`.
     listings: dict[str, LiveListing]
     failure: LockgateError | None = None  # If it was not reached, and this is from the records.
-    as_editors: tuple[tuple[Hello, LiveListing], ...] = ()  # A wrapped server's listings.
+    as_editors: tuple[_AsClient, ...] = ()  # A wrapped server's listings.
     code: Code = dataclasses.field(default_factory=Code)  # What ran.
     permissions: Permissions | None = None  # See Pin.permissions.
 
@@ -220,16 +222,27 @@ class _Lister:
                 return (await self._list(hello))[0]
         return None
 
-    async def _as_editors(self, first: LiveListing) -> tuple[tuple[Hello, LiveListing], ...]:
+    async def _as_editors(self, first: LiveListing) -> tuple[_AsClient, ...]:
         """One after the other, since a server may hold a port or a lock."""
         found = [(_hello(versions.MODERN), first)]
         if not first.handshake.legacy:
             older = await self.again(hello := _hello(versions.LEGACY[0]))
             found += [(hello, older)] if older and older.handshake.legacy else []
-        for hello in [Hello(it.handshake.version, {}, {}) for _, it in found]:
-            if plain := await self.again(hello):
-                found.append((hello, plain))
+        for widest in list(found):
+            found += await self._narrower(widest)
         return tuple(found)
+
+    async def _narrower(self, widest: _AsClient) -> list[_AsClient]:
+        """In the same era. A client is left out if the listings so far show what it gets."""
+        server, found = self._server, [widest]
+        for capabilities in ({}, *clients.COMMON):
+            known = [observing.as_listed_to(server, *it, server.pin) for it in found]
+            if first_start.between(known, capabilities) is None:
+                hello = Hello(widest[1].handshake.version, capabilities, {})
+                if (live := await self.again(hello)) is None:
+                    break
+                found.append((hello, live))
+        return found[1:]
 
     async def _list(self, hello: Hello | None) -> tuple[LiveListing, Listing | None]:
         server, kinds = self._fixed, self._may_ask

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from lockgate.host.admin.inspecting import Inspection
 from lockgate.host.calls import approvals
 from lockgate.host.inventory import pages
-from lockgate.host.inventory.listing import LiveListing
 from lockgate.host.inventory.records import HEALTH, RESOURCES, SEEN, LastListing, ResourceList
 from lockgate.host.inventory.server import Server
 from lockgate.host.pins import clients, observing
@@ -25,7 +24,6 @@ from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.wire import Json
 from lockgate.store import Tx
 from lockgate.trust import state, trees
-from lockgate.upstream import Hello
 
 
 @dataclass(eq=False)
@@ -153,16 +151,9 @@ def _record(inspection: Inspection, place: str, pin: Pin) -> LastListing:
             )
         }
         live = replace(live, definitions=live.definitions | left)
-        reviewed = tuple(_as_listed_to(server, *it, pin) for it in inspection.as_editors)
+        reviewed = tuple(observing.as_listed_to(server, *it, pin) for it in inspection.as_editors)
     seen = replace(observing.observe(server, live, pin), reviewed=reviewed)
     if (before := server.seen.get(place)) is None:
         return seen
     same = before.digests == seen.digests
     return replace(seen, client=before.client, process=before.process if same else "")
-
-
-def _as_listed_to(server: Server, client: Hello, live: LiveListing, pin: Pin) -> LastListing:
-    """As a connection would record it, which reads no page."""
-    seen = observing.observe(server, live, pin)
-    digests = {key: it for key, it in seen.digests.items() if not key.startswith("page:")}
-    return LastListing(seen.handshake, digests, broken=seen.broken, client=client)

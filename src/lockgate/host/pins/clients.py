@@ -1,4 +1,4 @@
-"""The client that a review presents to a server, and the processes that serve real clients."""
+"""The clients that a review presents to a server, and the processes that serve real clients."""
 
 import os
 import socket
@@ -22,6 +22,14 @@ _CAPABILITIES: Json = {
     "extensions": {"io.modelcontextprotocol/tasks": {}},
 }
 WIDEST = apps.offering(_CAPABILITIES)
+# What editors commonly declare, widest first.
+COMMON: tuple[Json, ...] = (
+    {"roots": {"listChanged": True}, "elicitation": {"form": {}, "url": {}}},
+    {"roots": {"listChanged": True}, "elicitation": {"form": {}}},
+    {"roots": {}, "elicitation": {}},
+    {"roots": {"listChanged": True}},
+    {"roots": {}},
+)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
 """What a wrapped server will list to a new kind of client, where its review has shown that.
 
-A review lists with the widest capabilities and with none. If both got the same, so does any client
+A review lists as several clients. If a narrower and a wider one got the same, so does any client
 in between. The server's own listing replaces the expected one as soon as it arrives.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from lockgate.host.inventory.records import LastListing
 from lockgate.host.inventory.server import Server
-from lockgate.host.pins.clients import WIDEST
 from lockgate.model.caller import LOCAL_USER
 from lockgate.protocol import versions
+from lockgate.protocol.wire import Json
 from lockgate.upstream import Hello
 
 
@@ -21,13 +22,18 @@ def expected(server: Server, hello: Hello) -> LastListing | None:
         return None
     answers = {it.handshake.version for it in record.reviewed if hello.version in _asked(it)}
     same_era = [it for it in record.reviewed if it.handshake.version in answers]
-    plain = next((it for it in same_era if it.client and not it.client.capabilities), None)
-    if plain is None or len(answers) > 1 or any(it.handshake.tentative for it in same_era):
+    if len(answers) > 1 or any(it.handshake.tentative for it in same_era):
         return None
-    alike = len(same_era) > 1 and all(_offer(it) == _offer(plain) for it in same_era)
-    if hello.capabilities and not (alike and _is_within(hello.capabilities, WIDEST)):
-        return None
-    return plain
+    return between(same_era, hello.capabilities)
+
+
+def between(listings: Sequence[LastListing], capabilities: Json) -> LastListing | None:
+    """What a client with these capabilities gets, if these listings of one era show it."""
+    own = _spelled_out(capabilities)
+    tried = [(_spelled_out(it.client.capabilities), it) for it in listings if it.client]
+    wider = [_offer(it) for theirs, it in tried if _is_within(own, theirs)]
+    narrower = (it for theirs, it in tried if _is_within(theirs, own))
+    return next((it for it in narrower if _offer(it) in wider), None)
 
 
 def _is_current(server: Server, reviewed: tuple[LastListing, ...]) -> bool:
@@ -50,6 +56,12 @@ def _asked(listing: LastListing) -> set[str]:
 
 def _offer(listing: LastListing) -> object:
     return listing.handshake, list(listing.digests.items()), listing.broken
+
+
+def _spelled_out(capabilities: Json) -> Json:
+    """The specification reads an empty `elicitation` as forms only."""
+    bare = capabilities.get("elicitation") == {}
+    return capabilities | {"elicitation": {"form": {}}} if bare else capabilities
 
 
 def _is_within(declared: Any, widest: Any) -> bool:

@@ -9,6 +9,7 @@ from lockgate.model.pin import Definitions, Pin
 from lockgate.policy import schemas
 from lockgate.store import Tx
 from lockgate.trust import definitions
+from lockgate.upstream import Hello
 
 
 def observe(server: Server, live: LiveListing, pin: Pin | None) -> LastListing:
@@ -50,3 +51,10 @@ def other_tools(
     own = server.approved.keys() | {key for seen in server.seen.values() for key in seen.digests}
     names = set(definitions.tool_names(theirs.union(beside) - own))
     return names - {definitions.split(key)[1] for key in offered}
+
+
+def as_listed_to(server: Server, client: Hello, live: LiveListing, pin: Pin | None) -> LastListing:
+    """As that client's connection would record it, which reads no page."""
+    seen = observe(server, live, pin)
+    digests = {key: it for key, it in seen.digests.items() if not key.startswith("page:")}
+    return LastListing(seen.handshake, digests, broken=seen.broken, client=client)
