@@ -23,6 +23,7 @@ from lockgate.config.limits import DAY
 from lockgate.config.schema import Settings
 from lockgate.model.record import Record
 from lockgate.store import Store
+from tests.support.charts import chart_of
 from tests.support.postgres import Cluster
 
 ROUNDS = 30
@@ -43,9 +44,9 @@ SEARCHES = {
         Filter(since=NOW - 21 * DAY, until=NOW - 20 * DAY)
     ),
     "Runs": lambda log: log.runs(),
-    "A month's chart": lambda log: log.chart(Filter(**MONTH)),
-    "A month's chart of one server": lambda log: log.chart(Filter(server="server3", **MONTH)),
-    "A month's chart of one agent": lambda log: log.chart(Filter(agent="agent1", **MONTH)),
+    "A month's chart": lambda log: chart_of(log, Filter(**MONTH)),
+    "A month's chart of one server": lambda log: chart_of(log, Filter(server="server3", **MONTH)),
+    "A month's chart of one agent": lambda log: chart_of(log, Filter(agent="agent1", **MONTH)),
     "An export's first record": lambda log: anext(log.export(Filter(server="server3"))),
 }
 

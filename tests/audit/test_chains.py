@@ -8,6 +8,7 @@ from lockgate.audit.bodies import Bodies, Body
 from lockgate.config.limits import DAY
 from lockgate.config.schema import Audit
 from lockgate.model.record import Record
+from tests.support.charts import chart_of
 from tests.support.stores import sql
 
 
@@ -107,7 +108,10 @@ async def test_retention_removes_the_old_and_leaves_a_log_that_verifies(place):
     assert (await log.prune(), await log.prune()) == (5, 0)
     assert [record.tool async for record in log.export()] == ["tool6", "tool7", "tool8", None, None]
     assert [run.run for run in (await log.runs()).items] == ["run8", "run7", "run6"]
-    assert sum(p.calls for p in (await log.chart(Filter(since=time.time() - 50 * DAY))).points) == 3
+    assert (
+        sum(p.calls for p in (await chart_of(log, Filter(since=time.time() - 50 * DAY))).points)
+        == 3
+    )
     verdict = await log.verify(heads)
     assert (verdict.records, verdict.faults) == (5, [])
 

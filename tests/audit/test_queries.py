@@ -12,6 +12,7 @@ from lockgate.audit.rows import Columns
 from lockgate.model.record import Record
 from lockgate.store import Store
 from lockgate.store.sqlite import Sqlite
+from tests.support.charts import chart_of
 
 START = 1_800_000_000  # On the hour.
 NAMES = {
@@ -69,7 +70,8 @@ async def test_filters_and_pages(filled):
         expected = matching(records, wanted)
         assert await pages(log.query, wanted, limit=150) == expected[::-1], wanted
         assert await pages(log.query, wanted, limit=150, oldest_first=True) == expected
-        assert [record async for record in log.export(wanted, last=7)] == expected[-7:]
+        last = log.reader.latest(wanted, 7, follow=False)
+        assert [line.record async for line in last] == expected[-7:]
     assert [record async for record in log.export()] == records
     assert (await log.query(Filter(since=1e300), cursor=10**30)).items == []
 
@@ -93,7 +95,7 @@ async def test_charts(filled, monkeypatch):
     for names in ({}, {"server": "crm"}):
         for hours, points, step in ((12, 6, 7200), (2, 24, 300)):
             wanted = Filter(since=START, until=START + hours * 3600, **names)
-            chart = await log.chart(wanted, points=points)
+            chart = await chart_of(log, wanted, points=points)
             assert (chart.step, len(chart.points), chart.partial) == (step, points, False)
             for point in chart.points:
                 period = Filter(kind="call", since=point.start, until=point.start + step, **names)
@@ -104,10 +106,10 @@ async def test_charts(filled, monkeypatch):
                 median = statistics.median_low(r.ms for r in calls) if calls else None
                 assert point.p50 == (median and pytest.approx(median, rel=0.1))
     monkeypatch.setattr(charts, "CHART_RECORDS", 10)
-    assert not (await log.chart(wanted)).partial
-    assert (await log.chart(Filter(since=START, until=wanted.until, outcome="ok"))).partial
+    assert not (await chart_of(log, wanted)).partial
+    assert (await chart_of(log, Filter(since=START, until=wanted.until, outcome="ok"))).partial
     monkeypatch.setattr(charts, "CHART_INDEXED", 10)
-    assert (await log.chart(wanted)).partial
+    assert (await chart_of(log, wanted)).partial
 
 
 @pytest.mark.parametrize("facet", ["caller", "server"])
@@ -117,7 +119,7 @@ async def test_the_chart_of_a_caller_or_a_server_reads_no_row_in_sqlite(tmp_path
     with contextlib.closing(sql):
         sql._db.set_trace_callback(statements.append)
         wanted = Filter(**{facet: "x"}, outcome="ok")
-        charts.chart(sql, Columns(b"key"), wanted, START, START + 3600, 10)
+        charts.count(sql, Columns(b"key"), wanted, charts.Axis.of(START, START + 3600, 10))
         plan = sql.execute(f"EXPLAIN QUERY PLAN {statements[-1]}")
     assert f"COVERING INDEX audit_by_{facet}" in str(plan)
 
@@ -138,7 +140,8 @@ async def test_following_misses_nothing_from_other_writers(place, monkeypatch):
     reader, writers = await place.log(), [await place.log() for _ in range(2)]
     for tool in ("older", "last"):
         await reader.commit(Record(time=START, server="crm", tool=tool))
-    following = reader.export(Filter(server="crm"), last=1, follow=True)
+    lines = reader.reader.latest(Filter(server="crm"), 1, follow=True)
+    following = (line.record async for line in lines)
     assert (await anext(following)).tool == "last"
 
     async def write(log, name):

@@ -27,5 +27,5 @@ def test_full_buckets_are_forgotten_and_spent_ones_are_not():
     limiter.take([("spent", "1/day")], NOW)
     for second in range(5000):
         limiter.take([(str(second), "1/second")], NOW + second)
-    assert len(limiter) < 1100
+    assert len(limiter._buckets) < 1100
     assert limiter.take([("spent", "1/day")], NOW + 5000) > 0

@@ -30,7 +30,7 @@ async def test_changes_are_announced_until_one_unsubscribes(place):
     store, heard = await place.open(), []
     unsubscribe = store.subscribe("secret", heard.append)
     await store.put(SECRETS, "a", "1")
-    await store.add(SECRETS, "a", "2")
+    await store.write(lambda tx: tx.add(SECRETS, "a", "2"))
     await store.delete(SECRETS, "a")
     await store.delete(SECRETS, "a")
     unsubscribe()

@@ -48,8 +48,8 @@ async def test_an_expired_record_is_absent_and_then_swept(place):
     assert await store.get(COUNTS, "old") is None
     assert await store.items(COUNTS) == {"live": 2}
     assert not await store.delete(COUNTS, "old")
-    assert not await store.add(COUNTS, "live", 3)
-    assert await store.add(COUNTS, "reused", 0)
+    assert not await store.write(lambda tx: tx.add(COUNTS, "live", 3))
+    assert await store.write(lambda tx: tx.add(COUNTS, "reused", 0))
     await store.sweep()
     assert await sql(store, "SELECT COUNT(*) FROM records WHERE kind = 'count'") == [(2,)]
     assert await store.delete(COUNTS, "live")
@@ -83,7 +83,14 @@ async def test_processes_that_start_together_lose_no_update(place):
 
 async def test_of_many_who_add_one_key_one_wins(place):
     stores = await asyncio.gather(*(place.open() for _ in range(4)))
-    assert sum(await asyncio.gather(*(store.add(COUNTS, "once", 1) for store in stores * 5))) == 1
+    assert (
+        sum(
+            await asyncio.gather(
+                *(store.write(lambda tx: tx.add(COUNTS, "once", 1)) for store in stores * 5)
+            )
+        )
+        == 1
+    )
 
 
 async def test_secrets_and_events_are_unreadable_at_rest_and_cannot_be_moved(place):

@@ -89,16 +89,6 @@ class Counts:
         return Chart(axis.step, points, partial, _quantile(whole, 0.5), _quantile(whole, 0.95))
 
 
-def chart(
-    sql: Connection, columns: Columns, wanted: Filter, since: float, until: float, points: int
-) -> Chart:
-    """What one quick step can count."""
-    counts = Counts(axis := Axis.of(since, until, points))
-    groups, rest = count(sql, columns, wanted, axis)
-    counts.add(groups)
-    return counts.chart(partial=rest is not None)
-
-
 def count(
     sql: Connection, columns: Columns, wanted: Filter, axis: Axis, before: int = MAX_ID
 ) -> tuple[list[Row], int | None]:

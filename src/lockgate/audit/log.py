@@ -2,18 +2,16 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
-from lockgate.audit import chain, charts, queries, retention, run_list
+from lockgate.audit import chain, queries, retention, run_list
 from lockgate.audit.cursors import Reader
 from lockgate.audit.erasure import Erasure
 from lockgate.audit.queries import Filter, Page
 from lockgate.audit.run_list import Run
 from lockgate.audit.writer import BATCH_SECONDS, Writer
 from lockgate.config.files import Config
-from lockgate.config.limits import DAY
 from lockgate.model.record import Record
 from lockgate.protocol.errors import LockgateError, StoreUnavailable
 from lockgate.store import Store, Tx
@@ -52,11 +50,9 @@ class AuditLog(Writer):
             lambda tx: search(tx.sql, self._columns, self._bodies, wanted, limit)
         )
 
-    async def export(
-        self, wanted: Filter = EVERYTHING, *, last: int | None = None, follow: bool = False
-    ) -> AsyncIterator[Record]:
-        """Every match or the `last` few, oldest first; with `follow`, then each new one."""
-        async for line in self.reader.latest(wanted, last, follow=follow):
+    async def export(self, wanted: Filter = EVERYTHING) -> AsyncIterator[Record]:
+        """Every match, oldest first."""
+        async for line in self.reader.latest(wanted, None, follow=False):
             yield line.record
 
     async def runs(
@@ -65,14 +61,6 @@ class AuditLog(Writer):
         """Runs, the last active first. They can be filtered by run, caller, agent and time."""
         return await self._store.report(
             lambda tx: run_list.runs(tx.sql, self._columns, self._bodies, wanted, limit, cursor)
-        )
-
-    async def chart(self, wanted: Filter = EVERYTHING, *, points: int = 48) -> charts.Chart:
-        """Calls over the filter's period, which by default is the last day."""
-        until = time.time() if wanted.until is None else wanted.until
-        since = until - DAY if wanted.since is None else wanted.since
-        return await self._store.report(
-            lambda tx: charts.chart(tx.sql, self._columns, wanted, since, until, points)
         )
 
     # Maintenance

@@ -14,9 +14,6 @@ class Limiter:
         self._buckets: dict[tuple[str, str], tuple[float, float]] = {}  # Tokens, and as of when.
         self._sweep_at = _FIRST_SWEEP
 
-    def __len__(self) -> int:
-        return len(self._buckets)
-
     def take(self, limits: Iterable[tuple[str, str]], now: float) -> float:
         """Take from every (key, rate) bucket and return 0, or from none and return the wait."""
         levels = {bucket: self._tokens(bucket, now) for bucket in limits}

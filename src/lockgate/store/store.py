@@ -142,11 +142,6 @@ class Store:
     ) -> None:
         await self.write(lambda tx: tx.put(table, key, value, expires=expires))
 
-    async def add(
-        self, table: Table[T], key: str, value: T, *, expires: float | None = None
-    ) -> bool:
-        return await self.write(lambda tx: tx.add(table, key, value, expires=expires))
-
     async def delete(self, table: Table[T], key: str) -> bool:
         return await self.write(lambda tx: tx.delete(table, key))
 

@@ -5,19 +5,9 @@ Multiplexer matches responses to the Calls in flight. The Channel holds the stat
 """
 
 from lockgate.upstream.call import RequestOptions
-from lockgate.upstream.changes import Listener
 from lockgate.upstream.connection import Connection, Listing
 from lockgate.upstream.handshake import Handshaker
 from lockgate.upstream.peer import Hello, Peer
 from lockgate.upstream.remote import Throttled
 
-__all__ = [
-    "Connection",
-    "Handshaker",
-    "Hello",
-    "Listener",
-    "Listing",
-    "Peer",
-    "RequestOptions",
-    "Throttled",
-]
+__all__ = ["Connection", "Handshaker", "Hello", "Listing", "Peer", "RequestOptions", "Throttled"]
