@@ -14,6 +14,7 @@ from lockgate.cli import output, prompts
 from lockgate.cli.add_steps import DryRun, Inputs, ask_inputs, check_inputs, pairs, store_secrets
 from lockgate.cli.discover import finder_of, finish, look
 from lockgate.cli.install_files import EditorFiles, home_table, server_of
+from lockgate.cli.options import flag
 from lockgate.cli.runtime import open_core
 from lockgate.config.edit import ConfigDraft
 from lockgate.config.files import FILE_NAME, MAX_FILE_BYTES, Config
@@ -41,9 +42,7 @@ from lockgate.protocol.text import command, one_line
 
 
 async def add(
-    thing: Annotated[
-        list[str], typer.Argument(metavar="THING | -- COMMAND...", show_default=False)
-    ],
+    thing: Annotated[list[str], typer.Argument(metavar="THING | -- COMMAND...")],
     name: Annotated[str | None, typer.Option(help="What to call it.")] = None,
     via: Annotated[
         str | None, typer.Option(help="How to run a listing: remote, npm, pypi, oci or nuget.")
@@ -55,16 +54,12 @@ async def add(
     header: Annotated[
         list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="For a URL; repeatable.")
     ] = None,
-    allow_http: Annotated[
-        bool, typer.Option("--allow-http", help="Let its URL be plain http:// beyond this machine.")
-    ] = False,
+    allow_http: Annotated[bool, flag("Let its URL be plain http:// beyond this machine.")] = False,
     agent: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Give it to this agent or editor; repeatable."),
     ] = None,
-    project: Annotated[
-        bool, typer.Option("--project", help="Write the project's lockgate.toml, not yours.")
-    ] = False,
+    project: Annotated[bool, flag("Write the project's lockgate.toml, not yours.")] = False,
     dry_run: DryRun = False,
 ) -> None:
     """Add a server to lockgate.toml. Nothing runs until it is approved.
@@ -132,9 +127,7 @@ async def add(
         output.note("An agent or editor sees it once its `servers` list names it (--agent).")
 
 
-async def remove(
-    name: Annotated[str, typer.Argument(show_default=False)], dry_run: DryRun = False
-) -> None:
+async def remove(name: Annotated[str, typer.Argument()], dry_run: DryRun = False) -> None:
     """Remove a server, with its approval, its sign-ins and the secrets that were kept for it.
 
     The entries that run it through Lockgate are taken out of the editors' files too.

@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from lockgate.cli import prompts
+from lockgate.cli.options import flag
 from lockgate.host.core import Core
 from lockgate.model.candidate import Candidate
 from lockgate.protocol.errors import ConfigError
 from lockgate.store import SECRETS, Tx
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the change, and make none.")]
+DryRun = Annotated[bool, flag("Show the change, and make none.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="NAME=VALUE", help="A value that is asked for; repeatable."),

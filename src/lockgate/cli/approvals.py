@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, cast
 import typer
 
 from lockgate.cli import output, prompts
-from lockgate.cli.options import AsJson
+from lockgate.cli.options import AsJson, flag
 from lockgate.cli.runtime import open_core
 from lockgate.host.calls import approvals as queue
 from lockgate.host.calls.approvals import Answer, Approval, RememberedAnswer
@@ -68,21 +68,17 @@ async def grant(
     id: Id,
     run: Annotated[
         bool,
-        typer.Option(
-            "--run",
-            help="Any call of this tool in that run. If the flow guard asked, it stops asking"
-            " about this server there.",
+        flag(
+            "Any call of this tool in that run. If the flow guard asked, it stops asking"
+            " about this server there."
         ),
     ] = False,
-    remember: Annotated[
-        bool,
-        typer.Option("--remember", help="That caller, tool and values, for 30 days."),
-    ] = False,
+    remember: Annotated[bool, flag("That caller, tool and values, for 30 days.")] = False,
     widen: Annotated[
         Literal["domain", "folder", "any"] | None,
         typer.Option(help="Remember it for a whole domain, a whole folder, or any arguments."),
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask on a terminal.")] = False,
+    yes: Annotated[bool, flag("Do not ask on a terminal.")] = False,
 ) -> None:
     """Show a waiting call, and let it run once."""
     if run and (remember or widen):

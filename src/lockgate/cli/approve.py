@@ -7,6 +7,7 @@ import typer
 from lockgate.cli import approve_lock, output
 from lockgate.cli.approve_flags import AcceptHints, AllowScripts, Flags, Newest, Yes
 from lockgate.cli.approve_steps import Review
+from lockgate.cli.options import flag
 from lockgate.cli.runtime import open_core
 from lockgate.host.admin.locking import Choice
 from lockgate.host.inventory.lockfile import covers
@@ -20,33 +21,17 @@ async def approve(
         bool, typer.Option("--all", help="Every server that is not denied or switched off.")
     ] = False,
     yes: Yes = False,
-    restricted: Annotated[
-        bool, typer.Option("--restricted", help="Ask before every call; no destructive tools.")
-    ] = False,
-    from_lock: Annotated[
-        bool, typer.Option("--from-lock", help="Take the definitions from lockgate.lock.")
-    ] = False,
-    show: Annotated[
-        bool, typer.Option("--show", help="Print each definition whole, and approve nothing.")
-    ] = False,
+    restricted: Annotated[bool, flag("Ask before every call; no destructive tools.")] = False,
+    from_lock: Annotated[bool, flag("Take the definitions from lockgate.lock.")] = False,
+    show: Annotated[bool, flag("Print each definition whole, and approve nothing.")] = False,
     accept_hints: AcceptHints = False,
-    accept_tls_key: Annotated[
-        bool, typer.Option("--accept-tls-key", help="Accept a TLS key other than the pinned one.")
-    ] = False,
-    lift_restriction: Annotated[
-        bool, typer.Option("--lift-restriction", help="Make a restricted server trusted.")
-    ] = False,
-    lift_denial: Annotated[
-        bool, typer.Option("--lift-denial", help="Approve a named server that was denied.")
-    ] = False,
-    ignore_signature: Annotated[
-        bool, typer.Option("--ignore-signature", help="Review it though its signature fails.")
-    ] = False,
+    accept_tls_key: Annotated[bool, flag("Accept a TLS key other than the pinned one.")] = False,
+    lift_restriction: Annotated[bool, flag("Make a restricted server trusted.")] = False,
+    lift_denial: Annotated[bool, flag("Approve a named server that was denied.")] = False,
+    ignore_signature: Annotated[bool, flag("Review it though its signature fails.")] = False,
     allow_scripts: AllowScripts = False,
     newest: Newest = False,
-    unlocked: Annotated[
-        bool, typer.Option("--unlocked", help="Run the command as it is, and lock no code.")
-    ] = False,
+    unlocked: Annotated[bool, flag("Run the command as it is, and lock no code.")] = False,
 ) -> None:
     """Show what the servers run, then what they offer or what has changed, and pin it.
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from lockgate.cli.options import flag
 from lockgate.host.admin.locking import Choice
 from lockgate.host.inventory.server import Server
 from lockgate.model.pin import ApprovedLevel
@@ -14,16 +15,12 @@ from lockgate.trust import hints
 
 PASS_YES = "Read the above, then pass --yes."
 
-Newest = Annotated[bool, typer.Option("--newest", help="Also take releases of the last days.")]
+Newest = Annotated[bool, flag("Also take releases of the last days.")]
 Yes = Annotated[
     bool, typer.Option("--yes", "-y", help="Ask nothing. What trips a hint stays held.")
 ]
-AcceptHints = Annotated[
-    bool, typer.Option("--accept-hints", help="Also approve what trips a hint.")
-]
-AllowScripts = Annotated[
-    bool, typer.Option("--allow-scripts", help="Run install scripts and builds, in the sandbox.")
-]
+AcceptHints = Annotated[bool, flag("Also approve what trips a hint.")]
+AllowScripts = Annotated[bool, flag("Run install scripts and builds, in the sandbox.")]
 
 
 @dataclass(frozen=True)

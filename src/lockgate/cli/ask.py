@@ -19,7 +19,7 @@ async def ask(
     question: Annotated[str, typer.Argument(metavar="QUESTION")],
     model: Annotated[
         str | None,
-        typer.Option("--model", metavar="MODEL", help="PROVIDER:NAME, as Pydantic AI spells it."),
+        typer.Option(help="PROVIDER:NAME, as Pydantic AI spells it."),
     ] = None,
     agent: AsAgent = None,
     locked: Locked = False,

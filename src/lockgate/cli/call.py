@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from lockgate.cli import output, prompts, questions
-from lockgate.cli.options import AsAgent, AsJson, Locked
+from lockgate.cli.options import AsAgent, AsJson, Locked, flag
 from lockgate.cli.runtime import caller_of, open_core
 from lockgate.host.core import Core
 from lockgate.host.request import CONSENT_KEY, SERVER_KEY, Request, final_result
@@ -19,7 +19,7 @@ from lockgate.protocol.wire import Json, as_list, as_object
 Arguments = Annotated[
     str, typer.Option("--args", metavar="JSON", help="The arguments as an object; - reads stdin.")
 ]
-Yes = Annotated[bool, typer.Option("--yes", help="Consent to this one request without asking.")]
+Yes = Annotated[bool, flag("Consent to this one request without asking.")]
 
 
 async def call(

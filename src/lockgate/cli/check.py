@@ -19,7 +19,7 @@ from lockgate.check.rules import RULES
 from lockgate.check.run import Check
 from lockgate.cli import output
 from lockgate.cli.login import sign_in
-from lockgate.cli.options import AsJson, many
+from lockgate.cli.options import AsJson, flag, many
 from lockgate.cli.runtime import OPTIONS, load_config, open_core, trace
 from lockgate.cli.target import checked_url, target_of
 from lockgate.config.limits import Limits
@@ -39,7 +39,7 @@ async def check(
     server: Annotated[list[str], typer.Argument(metavar="URL | -- COMMAND...")],
     header: Annotated[list[str] | None, many("'NAME: VALUE'", "Send this header.")] = None,
     env: Annotated[list[str] | None, many("NAME=VALUE", "Set this for the command.")] = None,
-    login: Annotated[bool, typer.Option("--login", help="Sign in for this check.")] = False,
+    login: Annotated[bool, flag("Sign in for this check.")] = False,
     call: Annotated[
         list[str] | None, many("TOOL[=JSON]", "Really call this tool, and judge its answer.")
     ] = None,
@@ -49,9 +49,7 @@ async def check(
         str | None, typer.Option(help="The name that hosts will give it. Default: its own.")
     ] = None,
     ca_file: Annotated[Path | None, typer.Option(help="Trust these certificates.")] = None,
-    allow_http: Annotated[
-        bool, typer.Option("--allow-http", help="Allow plain HTTP beyond loopback.")
-    ] = False,
+    allow_http: Annotated[bool, flag("Allow plain HTTP beyond loopback.")] = False,
     public_url: Annotated[
         str | None, typer.Option(metavar="URL", help="Its URL once published, if another.")
     ] = None,
@@ -59,9 +57,9 @@ async def check(
         Path | None,
         typer.Option(metavar="FOLDER", help="Write its Server Card, a catalog and mcp.json."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Let --write replace files.")] = False,
+    force: Annotated[bool, flag("Let --write replace files.")] = False,
     as_json: AsJson = False,
-    sarif: Annotated[bool, typer.Option("--sarif", help="Print SARIF 2.1.0.")] = False,
+    sarif: Annotated[bool, flag("Print SARIF 2.1.0.")] = False,
     source: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The file that SARIF results point to.")
     ] = None,

@@ -6,7 +6,7 @@ import msgspec
 import typer
 
 from lockgate.cli import output
-from lockgate.cli.options import AsJson
+from lockgate.cli.options import AsJson, flag
 from lockgate.cli.runtime import load_config, with_editors
 from lockgate.host.admin import validating
 from lockgate.host.inventory.lockfile import Lock
@@ -24,7 +24,7 @@ config = typer.Typer(
 
 @config.command()
 async def check(
-    locked: Annotated[bool, typer.Option("--locked", help="Fail without a lockfile.")] = False,
+    locked: Annotated[bool, flag("Fail without a lockfile.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check the config, its rules and the lockfile, with no store, secret or network.

@@ -11,7 +11,7 @@ from lockgate.console import sessions
 
 async def console(
     port: Annotated[
-        int, typer.Option("--port", metavar="PORT", min=1, max=65535, help="Where `serve` listens.")
+        int, typer.Option(metavar="PORT", min=1, max=65535, help="Where `serve` listens.")
     ] = 8765,
 ) -> None:
     """Print a link that signs you in to a running gateway's console, once, as an admin.

@@ -18,7 +18,7 @@ async def explain(
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="As `lockgate tools` lists it.")],
     arguments: Arguments = "{}",
     user: Annotated[
-        str, typer.Option("--user", metavar="NAME", help="The caller, such as sso:mia.")
+        str, typer.Option(metavar="NAME", help="The caller, such as sso:mia.")
     ] = LOCAL_USER,
     groups: Annotated[
         list[str] | None,

@@ -8,7 +8,7 @@ import typer
 
 from lockgate.cli import approve_view as view
 from lockgate.cli import output, prompts
-from lockgate.cli.options import AsJson
+from lockgate.cli.options import AsJson, flag
 from lockgate.cli.runtime import open_core
 from lockgate.host.admin import access
 from lockgate.host.admin.refused_hosts import RefusedHosts
@@ -26,22 +26,20 @@ _Many = list[str] | None
 async def grant(
     name: str,
     write: Annotated[
-        _Many, typer.Option("--write", metavar="PATH", help="Let it read and change this.")
+        _Many, typer.Option(metavar="PATH", help="Let it read and change this.")
     ] = None,
-    read: Annotated[_Many, typer.Option("--read", metavar="PATH", help="Let it read this.")] = None,
+    read: Annotated[_Many, typer.Option(metavar="PATH", help="Let it read this.")] = None,
     host: Annotated[
         _Many, typer.Option("--host", help="Let it connect there. '*' is any public host.")
     ] = None,
     variable: Annotated[
-        _Many, typer.Option("--variable", metavar="NAME", help="Let it inherit this variable.")
+        _Many, typer.Option(metavar="NAME", help="Let it inherit this variable.")
     ] = None,
-    everything: Annotated[
-        bool, typer.Option("--everything", help="Run it without a sandbox.")
-    ] = False,
+    everything: Annotated[bool, flag("Run it without a sandbox.")] = False,
     dismiss: Annotated[
-        _Many, typer.Option("--dismiss", metavar="HOST", help="Stop asking about a refused host.")
+        _Many, typer.Option(metavar="HOST", help="Stop asking about a refused host.")
     ] = None,
-    undo: Annotated[bool, typer.Option("--undo", help="Take these back.")] = False,
+    undo: Annotated[bool, flag("Take these back.")] = False,
     yes: Annotated[
         bool, typer.Option("--yes", "-y", help="Do not ask about credentials or --everything.")
     ] = False,

@@ -11,6 +11,7 @@ from lockgate.cli.install_convert import Conversion
 from lockgate.cli.install_files import EditorFiles, open_with
 from lockgate.cli.install_steps import Install
 from lockgate.cli.install_undo import Uninstall
+from lockgate.cli.options import flag
 from lockgate.config.schema import ConsentMode
 from lockgate.discovery import configs, editors
 from lockgate.discovery.editors import Editor
@@ -37,8 +38,7 @@ async def install(
         typer.Option(help="Who asks before a tool that writes. Default: editor."),
     ] = None,
     editor_prompts: Annotated[
-        bool,
-        typer.Option("--editor-prompts", help="Have OpenCode and Codex ask before every write."),
+        bool, flag("Have OpenCode and Codex ask before every write.")
     ] = False,
     inputs: Inputs = None,
     dry_run: DryRun = False,

@@ -10,7 +10,7 @@ import typer
 
 from lockgate.auth.keys import ApiKey, ApiKeys
 from lockgate.cli import output
-from lockgate.cli.options import AsJson, duration
+from lockgate.cli.options import AsJson, duration, flag
 from lockgate.cli.runtime import open_core
 from lockgate.host.admin.keys import create_key
 from lockgate.protocol.text import command
@@ -46,15 +46,13 @@ async def create(
         list[str] | None,
         typer.Option(help="A scope that it holds; repeatable. Default: none with --user, or all."),
     ] = None,
-    no_scopes: Annotated[bool, typer.Option("--no-scopes", help="It holds no scope.")] = False,
-    all_scopes: Annotated[bool, typer.Option("--all-scopes", help="It holds every scope.")] = False,
+    no_scopes: Annotated[bool, flag("It holds no scope.")] = False,
+    all_scopes: Annotated[bool, flag("It holds every scope.")] = False,
     expires: Annotated[
         float | None,
         typer.Option(parser=_seconds, metavar="DURATION", help="Such as 90d. Default: never."),
     ] = None,
-    sets_run: Annotated[
-        bool, typer.Option("--sets-run", help="Let it name its run in the Lockgate-Run header.")
-    ] = False,
+    sets_run: Annotated[bool, flag("Let it name its run in the Lockgate-Run header.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Make a key, and print its secret this once."""

@@ -11,7 +11,7 @@ import typer
 from lockgate.audit import Filter, Head, Verdict
 from lockgate.audit.rows import ERRORS, INTENT, REFUSED
 from lockgate.cli import output, prompts
-from lockgate.cli.options import AsJson, duration
+from lockgate.cli.options import AsJson, duration, flag
 from lockgate.cli.runtime import open_log
 from lockgate.config.files import read_text
 from lockgate.model.record import Record, as_document
@@ -69,9 +69,7 @@ def _log(
     until: Annotated[
         float | None, typer.Option(parser=_moment, metavar="WHEN", help="Likewise.")
     ] = None,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Check the whole log, and print its chains' heads.")
-    ] = False,
+    verify: Annotated[bool, flag("Check the whole log, and print its chains' heads.")] = False,
     heads: Annotated[
         Path | None,
         typer.Option(
@@ -115,7 +113,7 @@ def _log(
 @log.command()
 async def erase(
     user: Annotated[str, typer.Option(metavar="NAME", help="As the log names the caller.")],
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    yes: Annotated[bool, flag("Do not ask.")] = False,
 ) -> None:
     """Remove the arguments and results of one user's calls, for good.
 

@@ -14,6 +14,7 @@ import typer
 from lockgate.auth.logins import Logins, errors, loopback, owner_of
 from lockgate.auth.logins.records import slot_of
 from lockgate.cli import output, prompts
+from lockgate.cli.options import flag
 from lockgate.cli.runtime import open_core
 from lockgate.config.variables import templates, variables
 from lockgate.host.inventory.server import Server
@@ -28,7 +29,7 @@ Name = Annotated[str, typer.Argument(help="The server.")]
 async def login(
     name: Name,
     browser: Annotated[bool, typer.Option(help="Open a browser, or only print the link.")] = True,
-    yes: Annotated[bool, typer.Option("--yes", help="Agree to what the entry sends.")] = False,
+    yes: Annotated[bool, flag("Agree to what the entry sends.")] = False,
 ) -> None:
     """Sign in to a server. It need not be approved yet.
 

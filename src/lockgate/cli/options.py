@@ -9,17 +9,21 @@ from lockgate.config.limits import DAY
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY}
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Locked = Annotated[
-    bool, typer.Option("--locked", help="Serve only what lockgate.lock holds, on its authority.")
-]
-AsAgent = Annotated[
-    str | None, typer.Option("--agent", metavar="NAME", help="Act as this agent of the config.")
-]
+
+def flag(help: str) -> object:
+    """An option that is off by default. It has its parameter's name, and no --no- form."""
+    return typer.Option(help=help)
 
 
 def many(metavar: str, help: str) -> object:
     return typer.Option(metavar=metavar, help=f"{help} Repeatable.")
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Locked = Annotated[bool, flag("Serve only what lockgate.lock holds, on its authority.")]
+AsAgent = Annotated[
+    str | None, typer.Option("--agent", metavar="NAME", help="Act as this agent of the config.")
+]
 
 
 def duration(text: str) -> int | None:

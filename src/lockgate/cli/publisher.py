@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from lockgate.cli import output
-from lockgate.cli.options import AsJson
+from lockgate.cli.options import AsJson, flag
 from lockgate.cli.runtime import open_core
 from lockgate.config.files import read_text
 from lockgate.config.schema import AgentName, Origin, Publisher
@@ -38,9 +38,7 @@ async def trust(
         list[str],
         typer.Option(help="Such as https://mcp.example.com or https://*.example.com. Repeatable."),
     ],
-    restricted: Annotated[
-        bool, typer.Option("--restricted", help="Let its servers in as restricted.")
-    ] = False,
+    restricted: Annotated[bool, flag("Let its servers in as restricted.")] = False,
 ) -> None:
     """Trust a key for some origins. Get it from its publisher, not from the server."""
     _checked(name, AgentName, f"{name!r} is not a name of letters, digits, dots and dashes")

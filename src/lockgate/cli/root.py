@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
 from lockgate.cli import output
+from lockgate.cli.options import flag
 from lockgate.cli.runtime import OPTIONS, Options, report, run
 from lockgate.protocol.identity import __version__
 
@@ -29,13 +30,8 @@ def _lockgate(
         Path | None,
         typer.Option("--config", "-c", metavar="FILE", help="Use this config file alone."),
     ] = None,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", help="Log details, and show tracebacks.")
-    ] = False,
-    trace: Annotated[
-        bool,
-        typer.Option("--trace", help="Print every JSON-RPC message to stderr, secrets masked."),
-    ] = False,
+    verbose: Annotated[bool, flag("Log details, and show tracebacks.")] = False,
+    trace: Annotated[bool, flag("Print every JSON-RPC message to stderr, secrets masked.")] = False,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
@@ -161,6 +157,8 @@ def _tidy(command: Any) -> None:
         if isinstance(parameter, TyperArgument):
             parameter.__class__ = _Argument  # Typer has no way to choose the class.
             parameter.metavar = (parameter.metavar or parameter.name).upper()
+        elif parameter.default is False:  # See options.flag.
+            parameter.secondary_opts = []
         elif not (parameter.metavar or parameter.is_flag):
             parameter.metavar = _metavar(parameter)
     for subcommand in getattr(command, "commands", {}).values():

@@ -13,7 +13,7 @@ from lockgate.protocol.wire import Json
 
 
 async def search(
-    words: Annotated[list[str], typer.Argument(metavar="WORDS...", show_default=False)],
+    words: Annotated[list[str], typer.Argument(metavar="WORDS...")],
     limit: Annotated[int, typer.Option(min=1, help="The most results from each registry.")] = 50,
     as_json: AsJson = False,
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lockgate.cli import output, prompts
-from lockgate.cli.options import AsJson
+from lockgate.cli.options import AsJson, flag
 from lockgate.cli.runtime import open_log
 from lockgate.config.limits import SECRET_BYTES
 from lockgate.model.caller import LOCAL_USER
@@ -79,9 +79,7 @@ async def remove(name: Name) -> None:
 
 @secret.command("rotate-key")
 async def rotate_key(
-    revoke: Annotated[
-        bool, typer.Option("--revoke", help="Also void every state sealed so far.")
-    ] = False,
+    revoke: Annotated[bool, flag("Also void every state sealed so far.")] = False,
 ) -> None:
     """Seal callers' state with a new key. Exchanges under way go on, unless revoked.
 
@@ -96,9 +94,7 @@ async def rotate_key(
 
 @secret.command("rotate-identity-key")
 async def rotate_identity_key(
-    revoke: Annotated[
-        bool, typer.Option("--revoke", help="Sign with it at once, and withdraw the old keys.")
-    ] = False,
+    revoke: Annotated[bool, flag("Sign with it at once, and withdraw the old keys.")] = False,
 ) -> None:
     """Publish a new key for `forward_identity`. It begins to sign in an hour."""
     from lockgate.auth import forwarding

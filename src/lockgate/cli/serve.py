@@ -9,7 +9,7 @@ import typer
 
 from lockgate.cli import output, prompts
 from lockgate.cli.jsonlog import json_logs
-from lockgate.cli.options import Locked
+from lockgate.cli.options import Locked, flag
 from lockgate.cli.runtime import (
     open_core,
     rare_collections,
@@ -31,17 +31,15 @@ LOGGED_KEY_SECONDS = 3600
 
 async def serve(
     host: Annotated[
-        str, typer.Option("--host", metavar="ADDRESS", help="The address to listen on.")
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on.")
     ] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="0 takes a free one.")
+        int, typer.Option(metavar="PORT", min=0, max=65535, help="0 takes a free one.")
     ] = 8765,
-    no_auth: Annotated[
-        bool, typer.Option("--no-auth", help="Open /mcp to every program on this machine.")
-    ] = False,
+    no_auth: Annotated[bool, flag("Open /mcp to every program on this machine.")] = False,
     locked: Locked = False,
     workers: Annotated[
-        int, typer.Option("--workers", metavar="N", min=1, max=256, help="Processes that serve.")
+        int, typer.Option(metavar="N", min=1, max=256, help="Processes that serve.")
     ] = 1,
     as_json: Annotated[
         bool, typer.Option("--json-logs", help="Log to stderr as one JSON object a line.")

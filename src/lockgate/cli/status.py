@@ -35,9 +35,7 @@ _STYLES: dict[str, output.Style] = {
 async def status(
     retry: Annotated[
         str | None,
-        typer.Option(
-            "--retry", metavar="NAME", help="Connect to this server now, cooldown or not."
-        ),
+        typer.Option(metavar="NAME", help="Connect to this server now, cooldown or not."),
     ] = None,
     agent: AsAgent = None,
     locked: Locked = False,

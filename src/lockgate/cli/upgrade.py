@@ -11,7 +11,7 @@ from lockgate.cli import approve_screen as screen
 from lockgate.cli import approve_view as view
 from lockgate.cli.approve_flags import AcceptHints, AllowScripts, Flags, Newest, Yes
 from lockgate.cli.approve_steps import Review, attempts, choose, declined, these
-from lockgate.cli.options import AsJson
+from lockgate.cli.options import AsJson, flag
 from lockgate.cli.runtime import open_core
 from lockgate.host.admin.locking import Choice, Code
 from lockgate.host.inventory import lockfile
@@ -58,12 +58,8 @@ async def outdated(names: Names = None, newest: Newest = False, as_json: AsJson 
 async def upgrade(
     names: Names = None,
     yes: Yes = False,
-    diff: Annotated[
-        bool, typer.Option("--diff", help="Also show how the server's own code changes.")
-    ] = False,
-    back: Annotated[
-        bool, typer.Option("--back", help="Return to the code before the last upgrade.")
-    ] = False,
+    diff: Annotated[bool, flag("Also show how the server's own code changes.")] = False,
+    back: Annotated[bool, flag("Return to the code before the last upgrade.")] = False,
     newest: Newest = False,
     allow_scripts: AllowScripts = False,
     accept_hints: AcceptHints = False,

@@ -7,7 +7,7 @@ import typer
 
 from lockgate.cli import output
 from lockgate.cli.key import when
-from lockgate.cli.options import AsJson
+from lockgate.cli.options import AsJson, flag
 from lockgate.cli.runtime import open_core
 from lockgate.host.admin.users import User
 from lockgate.model.caller import LOCAL_USER
@@ -68,9 +68,7 @@ async def show(name: Name, as_json: AsJson = False) -> None:
 async def block(
     name: Name,
     reason: Annotated[str, typer.Option(help="Kept in the log.", show_default=False)] = "",
-    force: Annotated[
-        bool, typer.Option("--force", help="Even if nobody of that name has been seen.")
-    ] = False,
+    force: Annotated[bool, flag("Even if nobody of that name has been seen.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Cut a user off on every replica, and revoke their tokens for servers."""
