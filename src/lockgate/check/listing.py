@@ -44,7 +44,7 @@ async def read_list(
     if (seconds := time.monotonic() - started) > limits.handshake_seconds:
         report.add("slow-listing", f"{method} took {seconds:.0f} s")
     if not connection.handshake.legacy:
-        report.extend(check_cache_hints(method, pages))
+        report.findings += check_cache_hints(method, pages)
     if len(pages) > 1:
         with contextlib.suppress(RpcError, ServerError):
             await connection.request(method, {"cursor": "not a cursor of yours"})

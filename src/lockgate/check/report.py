@@ -29,9 +29,6 @@ class Report:
     def add(self, rule: str, message: str, subject: str = "") -> None:
         self.findings.append(Finding(rule, message, subject))
 
-    def extend(self, findings: Iterable[Finding]) -> None:
-        self.findings.extend(findings)
-
     def finish(self, masker: Masker, ignore: Collection[str]) -> None:
         """Prepare it for display: masked, bounded, without repeats, and the worst first."""
         found = dict.fromkeys(

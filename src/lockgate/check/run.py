@@ -130,7 +130,7 @@ class Check:
         if self.target.url:
             credentials = await self._credentials.headers()
             endpoint = self._endpoint(self._net, self._patient)
-            report.extend([it async for it in check_guards(endpoint, handshake, credentials)])
+            report.findings += [it async for it in check_guards(endpoint, handshake, credentials)]
             site = Site(self.target.url, self.target.ca_file, self.target.entry.allow_http)
             url = (self.public_url or self.target.url).partition("?")[0]
             manifests = Manifests(self._net)
@@ -156,7 +156,7 @@ class Check:
         if not handshake.legacy:
             with contextlib.suppress(RpcError):
                 discovered = await connection.request("server/discover", {})
-                report.extend(check_cache_hints("server/discover", [discovered]))
+                report.findings += check_cache_hints("server/discover", [discovered])
         lists = {it: await read_list(connection, it, self._limits, report) for it in LISTS}
         report.facts |= {LISTS[method][1]: len(items) for method, items in lists.items()}
         live: Definitions = {
@@ -167,12 +167,12 @@ class Check:
         if handshake.instructions:
             live[INSTRUCTIONS] = {"instructions": handshake.instructions}
         tools = lists["tools/list"]
-        report.extend(check_stability(tools, await self._tools(connection), whole=True))
+        report.findings += check_stability(tools, await self._tools(connection), whole=True)
         prefix = self.prefix or short_name(str(handshake.server_info.get("name", "")))
         cost = report.facts["tokens"] = context_cost(tools, handshake.instructions)
-        report.extend(design.check_tools(tools, prefix, PROFILES[self.profile].names))
-        report.extend(design.check_texts(live))
-        report.extend(design.check_size(len(tools), cost))
+        report.findings += design.check_tools(tools, prefix, PROFILES[self.profile].names)
+        report.findings += design.check_texts(live)
+        report.findings += design.check_size(len(tools), cost)
         return tools, live
 
     async def _call(self, connection: Connection, tools: list[Json]) -> None:
@@ -203,7 +203,7 @@ class Check:
                 async with self._connected(self.target, first):
                     pass
         else:
-            report.extend(check_stability(tools, again, whole=first.legacy))
+            report.findings += check_stability(tools, again, whole=first.legacy)
             both = sorted({*report.facts["versions"], connection.handshake.version}, reverse=True)
             report.facts["versions"] = both
             self.handshake = replace(first, supported_versions=tuple(both))

@@ -14,7 +14,7 @@ from lockgate.policy import forms, shaping
 from lockgate.protocol import wire
 from lockgate.protocol.errors import INVALID_PARAMS, LockgateError, RpcError, TrustError
 from lockgate.protocol.text import suggestion
-from lockgate.protocol.wire import Json, as_list, as_object
+from lockgate.protocol.wire import Json, as_object
 
 Arguments = Annotated[
     str, typer.Option("--args", metavar="JSON", help="The arguments as an object; - reads stdin.")
@@ -62,7 +62,7 @@ async def read(
     if as_json:
         output.document(result)
     else:
-        parts = _objects(result.get("contents"))
+        parts = wire.objects(result.get("contents"))
         output.line(_text([{"type": "resource", "resource": part} for part in parts]))
 
 
@@ -83,7 +83,7 @@ async def prompt(
     if as_json:
         output.document(result)
     else:
-        for turn in _objects(result.get("messages")):
+        for turn in wire.objects(result.get("messages")):
             output.line([(f"{turn.get('role')}: ", "bold"), (_text([turn.get("content")]), "")])
 
 
@@ -167,7 +167,7 @@ def _unknown(core: Core, request: Request, error: RpcError) -> LockgateError:
 def _text(content: Any, structured: Any = None) -> str:
     """The text of each block, and a line in place of each that has none."""
     lines = []
-    for block in _objects(content):
+    for block in wire.objects(content):
         inner = block["resource"] if type(block.get("resource")) is dict else block
         if "data" in inner or "blob" in inner:
             lines.append(f"[{inner.get('mimeType') or 'binary'}: see --json]")
@@ -175,7 +175,3 @@ def _text(content: Any, structured: Any = None) -> str:
             lines.append(shaping.text_of({"content": [block]}))
     text = "\n".join(lines) if lines or structured is None else wire.text(structured)
     return text.replace("\r\n", "\n").removesuffix("\n")
-
-
-def _objects(value: Any) -> list[Json]:
-    return [item for item in as_list(value) if type(item) is dict]

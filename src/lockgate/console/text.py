@@ -36,8 +36,7 @@ def handle(key: str) -> str:
 
 
 def title_of(definition: Json) -> str:
-    annotations = definition.get("annotations")
-    titles = (definition.get("title"), type(annotations) is dict and annotations.get("title"))
+    titles = (definition.get("title"), wire.at(definition, ("annotations", "title")))
     return next((it for it in titles if type(it) is str and it.strip()), definition["name"])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lockgate.model.candidate import Claims
 from lockgate.model.server import Handshake
-from lockgate.protocol.wire import Json, as_list
+from lockgate.protocol.wire import Json, as_list, objects
 
 _CAPABILITIES = ("tools", "prompts", "resources", "logging", "completions")
 
@@ -14,11 +14,10 @@ def claims_of(document: Json, remote: Json | None = None) -> Claims:
     """From a card of any shape. `remote` is the endpoint meant, where the card lists several."""
     info = document.get("serverInfo")
     about = info if type(info) is dict else document
-    remotes = [remote] if remote else as_list(document.get("remotes"))
+    remotes = [remote] if remote else objects(document.get("remotes"))
     versions = [document.get("protocolVersion")]
     for part in (document, *remotes):
-        if type(part) is dict:
-            versions += as_list(part.get("supportedProtocolVersions"))
+        versions += as_list(part.get("supportedProtocolVersions"))
     # Where there is no `serverInfo`, only the official formats' `version` is the server's own.
     versioned = about is info or "remotes" in document
     return Claims(

@@ -31,27 +31,25 @@ class Functions:
         self._adding = asyncio.Lock()
 
     async def add(self, function: Callable[..., Any], rule: ToolRule, *, read_only: bool) -> None:
-        async with self._adding:
-            await self._add(function, rule, read_only)
-
-    async def _add(self, function: Callable[..., Any], rule: ToolRule, read_only: bool) -> None:
         if not (name := getattr(function, "__name__", None)):
             raise TypeError(f"A tool is named after its function, and {function!r} has no name")
-        if name in self._rules:
-            raise ValueError(f"The server {self._name} already has a tool named {name}")
-        self._server.add_tool(
-            function,
-            description=inspect.getdoc(function),
-            annotations=ToolAnnotations(read_only_hint=read_only),
-        )
-        tools = [_plain(tool) for tool in await self._server.list_tools()]
-        entry = Entry(command="(this program)", strict_input=True, tools=self._rules | {name: rule})
-        try:
-            await embedded.attach(self._core.servers, self._name, entry, tools, self._call)
-        except BaseException:
-            self._server.remove_tool(name)
-            raise
-        self._rules[name] = rule
+        async with self._adding:
+            if name in self._rules:
+                raise ValueError(f"The server {self._name} already has a tool named {name}")
+            self._server.add_tool(
+                function,
+                description=inspect.getdoc(function),
+                annotations=ToolAnnotations(read_only_hint=read_only),
+            )
+            tools = [_plain(tool) for tool in await self._server.list_tools()]
+            rules = self._rules | {name: rule}
+            entry = Entry(command="(this program)", strict_input=True, tools=rules)
+            try:
+                await embedded.attach(self._core.servers, self._name, entry, tools, self._call)
+            except BaseException:
+                self._server.remove_tool(name)
+                raise
+            self._rules = rules
 
     async def _call(self, name: str, arguments: Json) -> Json:
         seconds = self._core.config.limits.call_seconds

@@ -13,10 +13,6 @@ _UNBOUNDED = frozenset(
 )
 
 
-class _Unknown(Exception):
-    pass
-
-
 def weight(schema: Json) -> int | None:
     """Its number of values with each `$ref` written out. None if it refers to itself, is very
     large, or has a keyword whose cost is unknown."""
@@ -31,7 +27,7 @@ def weight(schema: Json) -> int | None:
                 waiting += one
             elif type(one) is dict:
                 waiting += _children(one, schema)
-    except _Unknown:
+    except (LookupError, TypeError, ValueError):  # Also a reference that leads nowhere.
         return None
     return count
 
@@ -41,7 +37,7 @@ def _children(one: Json, root: Json) -> list[Any]:
     rebased = one is not root and str in (type(one.get("$id")), type(one.get("id")))
     searches = type(one.get("pattern")) is str or one.get("uniqueItems") is True
     if rebased or searches or not _UNBOUNDED.isdisjoint(one):
-        raise _Unknown
+        raise ValueError("its cost is unknown")
     children = list(one.values())
     if type(reference := one.get("$ref")) is str:
         children.append(_target(reference, root))
@@ -50,12 +46,9 @@ def _children(one: Json, root: Json) -> list[Any]:
 
 def _target(reference: str, root: Json) -> Any:
     if not reference.startswith("#/"):
-        raise _Unknown
+        raise ValueError("it refers to another document")
     target: Any = root
     for step in unquote(reference[2:]).split("/"):
         name = step.replace("~1", "/").replace("~0", "~")
-        try:
-            target = target[int(name) if type(target) is list else name]
-        except (LookupError, TypeError, ValueError):
-            raise _Unknown from None
+        target = target[int(name) if type(target) is list else name]
     return target

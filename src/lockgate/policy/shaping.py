@@ -35,7 +35,9 @@ def as_text(result: Json, max_bytes: int) -> Json:
     if result.get("resultType", "complete") != "complete":
         return result
     text = text_of(result)
-    if not text and any(_is_binary(block) for block in _blocks(result)):
+    if not text and any(
+        block.get("type") != "text" for block in wire.objects(result.get("content"))
+    ):
         text = _ONLY_BINARY
     if (size := len(text.encode(errors="surrogatepass"))) > max_bytes:
         note = f"\n[Cut: the whole result has {size} bytes, and the limit is {max_bytes}.]"
@@ -72,19 +74,11 @@ def excerpt(result: Json, max_bytes: int) -> str:
     return _cut("".join(pieces), max_bytes)
 
 
-def _blocks(result: Json) -> Iterator[Json]:
-    return (block for block in as_list(result.get("content")) if type(block) is dict)
-
-
-def _is_binary(block: Json) -> bool:
-    return block.get("type") != "text"
-
-
 def _parts(result: Json, length: int = sys.maxsize) -> Iterator[str | tuple[Any]]:
     """What a model can read: texts, and structured content in a tuple, not yet serialised.
     A raw text is decoded only as far as it takes to have `length` characters."""
     has_text = False
-    for block in _blocks(result):
+    for block in wire.objects(result.get("content")):
         kind = block.get("type")
         holder = block.get("resource") if kind == "resource" else block
         if kind in ("text", "resource", "resource_link") and type(holder) is dict:

@@ -204,6 +204,11 @@ def as_list(value: Any) -> list[Any]:
     return value if type(value) is list else []
 
 
+def objects(value: Any) -> list[Json]:
+    """The objects in an untrusted list."""
+    return [item for item in as_list(value) if type(item) is dict]
+
+
 def at(value: Any, path: Iterable[str]) -> Any:
     """What nested objects hold at `path`, or None."""
     for key in path:

@@ -96,8 +96,7 @@ def at_rest(root: bytes) -> Cipher:
 
 def root_key(sql: Connection, key: str | None, folder: Path, store_name: str) -> bytes:
     """Unwrap the root key, or make one for a new store. Runs in a write transaction."""
-    rows = sql.execute("SELECT wrapped FROM root_key")
-    if not rows:
+    if not sql.execute("SELECT 1 FROM root_key"):
         root = os.urandom(32)
         key = key or from_machine(folder) or _create(folder)
         sql.execute("INSERT INTO root_key (wrapped) VALUES (?)", _wrapper(key).encrypt(root, b""))
@@ -111,10 +110,9 @@ def root_key(sql: Connection, key: str | None, folder: Path, store_name: str) ->
             endpoint=store_name,
             remedy=f"Unlock the OS keyring, restore {folder / FILE_NAME}, or set {VARIABLE}.",
         )
-    if opened := _wrapper(key).decrypt(rows[0][0], b""):
+    if opened := unwrap(sql, key):
         return opened
-    previous = os.environ.get(PREVIOUS_VARIABLE, "").strip()
-    if previous and (opened := _wrapper(previous).decrypt(rows[0][0], b"")):
+    if opened := unwrap(sql, os.environ.get(PREVIOUS_VARIABLE, "").strip()):
         sql.execute("UPDATE root_key SET wrapped = ?", _wrapper(key).encrypt(opened, b""))
         sql.request_scrub()  # Or the previous key would still open a copy of the files.
         return opened

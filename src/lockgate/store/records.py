@@ -13,7 +13,7 @@ import msgspec
 from lockgate.protocol import wire
 from lockgate.protocol.errors import LockgateError
 from lockgate.protocol.wire import Json
-from lockgate.store.database import RESTORE, Connection
+from lockgate.store.database import RESTORE, Connection, Row
 from lockgate.store.keys import Cipher
 
 T = TypeVar("T")
@@ -52,30 +52,17 @@ class Tx:
         self._cipher = cipher
 
     def get(self, table: Table[T], key: str) -> T | None:
-        rows = self.sql.execute(
-            f"SELECT encrypted FROM records WHERE kind = ? AND key = ? AND {_LIVE}",
-            *(table.kind, _bytes(key), time.time()),
-        )
+        rows = self._at(table, key, "encrypted")
         return self._open(table, _bytes(key), rows[0][0]) if rows else None
 
     def items(self, table: Table[T], prefix: str = "") -> dict[str, T]:
-        start = _bytes(prefix)
-        rows = self.sql.execute(
-            "SELECT key, encrypted FROM records"
-            f" WHERE kind = ? AND key >= ? AND key < ? AND {_LIVE} ORDER BY key",
-            *(table.kind, start, start + b"\xff", time.time()),  # UTF-8 has no such byte.
-        )
+        rows = self._under(table, prefix, "key, encrypted", "ORDER BY key")
         return {
             key.decode(errors="surrogatepass"): self._open(table, key, value) for key, value in rows
         }
 
     def count(self, table: Table[T], prefix: str = "") -> int:
-        start = _bytes(prefix)
-        [(count,)] = self.sql.execute(
-            f"SELECT COUNT(*) FROM records WHERE kind = ? AND key >= ? AND key < ? AND {_LIVE}",
-            *(table.kind, start, start + b"\xff", time.time()),
-        )
-        return int(count)
+        return int(self._under(table, prefix, "COUNT(*)")[0][0])
 
     def put(self, table: Table[T], key: str, value: T, *, expires: float | None = None) -> None:
         data = self._cipher.encrypt(encode(value), place(table.kind, _bytes(key)))
@@ -89,13 +76,13 @@ class Tx:
 
     def add(self, table: Table[T], key: str, value: T, *, expires: float | None = None) -> bool:
         """Put a record, unless there is one."""
-        if self._has(table, key):
+        if self._at(table, key):
             return False
         self.put(table, key, value, expires=expires)
         return True
 
     def delete(self, table: Table[T], key: str) -> bool:
-        if not self._has(table, key):
+        if not self._at(table, key):
             return False
         self.sql.execute("DELETE FROM records WHERE kind = ? AND key = ?", table.kind, _bytes(key))
         self._changed(table, key)
@@ -121,12 +108,18 @@ class Tx:
         self.sql.execute("RELEASE attempt")
         return None
 
-    def _has(self, table: Table[T], key: str) -> bool:
-        return bool(
-            self.sql.execute(
-                f"SELECT 1 FROM records WHERE kind = ? AND key = ? AND {_LIVE}",
-                *(table.kind, _bytes(key), time.time()),
-            )
+    def _at(self, table: Table[T], key: str, columns: str = "1") -> list[Row]:
+        return self.sql.execute(
+            f"SELECT {columns} FROM records WHERE kind = ? AND key = ? AND {_LIVE}",
+            *(table.kind, _bytes(key), time.time()),
+        )
+
+    def _under(self, table: Table[T], prefix: str, columns: str, order: str = "") -> list[Row]:
+        start = _bytes(prefix)
+        return self.sql.execute(
+            f"SELECT {columns} FROM records"
+            f" WHERE kind = ? AND key >= ? AND key < ? AND {_LIVE} {order}",
+            *(table.kind, start, start + b"\xff", time.time()),  # UTF-8 has no such byte.
         )
 
     def _changed(self, table: Table[T], key: str) -> None:

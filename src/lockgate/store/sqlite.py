@@ -117,14 +117,10 @@ class SqliteConnection:
     def _enter_wal_mode(self) -> None:
         # When two processes switch a restored file at once, SQLite fails one instead of waiting.
         deadline = time.monotonic() + LOCK_SECONDS
-        while True:
-            try:
-                self._db.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if not _busy(error) or time.monotonic() > deadline:
-                    raise
-                time.sleep(RETRY_SECONDS)
+        while busy := _if_busy(self._db, "PRAGMA journal_mode = WAL"):
+            if time.monotonic() > deadline:
+                raise busy
+            time.sleep(RETRY_SECONDS)
 
     def exclude_older_processes(self) -> None:
         """Raise if another process has a store of version 1 open: after the upgrade, it would go
@@ -142,18 +138,14 @@ class SqliteConnection:
             return
         self._db.execute(f"PRAGMA busy_timeout = {ALONE_SECONDS * 1000}")
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        try:
-            self._db.execute("BEGIN IMMEDIATE")
-        except sqlite3.OperationalError as error:
-            if not _busy(error):
-                raise
+        if _if_busy(self._db, "BEGIN IMMEDIATE"):
             holder = sqlite_holder.find(database.path, sqlite_holder.CONNECTION)
             raise ConfigError(
                 "store_in_use",
                 f"The store must be upgraded, and is still open in {holder or 'another process'}.",
                 endpoint=database.name,
                 remedy="Close the editors and stop the gateways that run an older Lockgate.",
-            ) from None
+            )
         self._db.execute("PRAGMA locking_mode = NORMAL")
         self._db.execute("COMMIT")
         self._db.execute(f"PRAGMA busy_timeout = {LOCK_SECONDS * 1000}")
@@ -185,18 +177,12 @@ class SqliteConnection:
 
     def begin(self) -> None:
         deadline = time.monotonic() + LOCK_SECONDS
-        while True:
-            try:
-                with self._short_timeout():
-                    self._db.execute("BEGIN IMMEDIATE")
-                return
-            except sqlite3.OperationalError as error:
-                if not _busy(error):
-                    raise
-            holder = sqlite_holder.find(self._database.path)
-            # One that is suspended is not worth waiting for.
-            if (holder and holder.suspended) or time.monotonic() > deadline:
-                raise self._database.locked(str(holder or "another process"))
+        with self._short_timeout():
+            while _if_busy(self._db, "BEGIN IMMEDIATE"):
+                holder = sqlite_holder.find(self._database.path)
+                # One that is suspended is not worth waiting for.
+                if (holder and holder.suspended) or time.monotonic() > deadline:
+                    raise self._database.locked(str(holder or "another process"))
 
     @contextlib.contextmanager
     def _short_timeout(self) -> Iterator[None]:
@@ -254,14 +240,12 @@ class SqliteConnection:
         folder = self._folder / "locks"
         with contextlib.suppress(OSError):  # The next line fails too, as the database's error.
             folder.mkdir(mode=0o700)
-        holder = sqlite3.connect(folder / f"{number:x}", timeout=0, isolation_level=None)
-        try:
-            holder.execute("BEGIN IMMEDIATE")
-        except sqlite3.Error as error:
-            holder.close()
-            if _busy(error):
+        with contextlib.ExitStack() as stack:
+            holder = sqlite3.connect(folder / f"{number:x}", timeout=0, isolation_level=None)
+            stack.callback(holder.close)
+            if _if_busy(holder, "BEGIN IMMEDIATE"):
                 return False
-            raise
+            stack.pop_all()
         self._locks[number] = holder
         return True
 
@@ -280,5 +264,12 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _busy(error: sqlite3.Error) -> bool:
-    return _code(error) == sqlite3.SQLITE_BUSY
+def _if_busy(db: sqlite3.Connection, statement: str) -> sqlite3.Error | None:
+    """Run a statement. Gives the error if another connection's lock stops it."""
+    try:
+        db.execute(statement)
+    except sqlite3.Error as error:
+        if _code(error) != sqlite3.SQLITE_BUSY:
+            raise
+        return error
+    return None

@@ -15,7 +15,7 @@ import logging
 import secrets
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -69,7 +69,9 @@ class Store:
         self._digest_key = self.key("digest")
         self._cipher = keys.at_rest(root)
         self._sealer = Sealer(root, schedule)
+        self.seal, self.unseal = self._sealer.seal, self._sealer.unseal
         self._events = events.Events(self.id, self._cipher, cursor)
+        self.subscribe_all = self._events.subscribe
         self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
         self._tasks = [
             asyncio.create_task(self._events.listen(self._listener)),
@@ -193,9 +195,6 @@ class Store:
         """Receive events until the returned function is called. RESYNC: some may be lost."""
         return self.subscribe_all({topic: callback})
 
-    def subscribe_all(self, callbacks: Mapping[str, Callable[[Json], None]]) -> Callable[[], None]:
-        return self._events.subscribe(callbacks)
-
     @contextlib.asynccontextmanager
     async def lock(self, name: str) -> AsyncIterator[None]:
         """Held against every process, until the block ends or the holder dies."""
@@ -211,12 +210,6 @@ class Store:
                     self._locks.start(lambda sql: sql.unlock(number))
 
     # Keys
-
-    def seal(self, data: bytes, context: bytes) -> str:
-        return self._sealer.seal(data, context)
-
-    def unseal(self, token: str, context: bytes) -> bytes | None:
-        return self._sealer.unseal(token, context)
 
     def digest(self, data: bytes) -> str:
         return hmac.digest(self._digest_key, data, "sha256").hex()

@@ -7,7 +7,6 @@ import hashlib
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
 
 from lockgate.host.inventory.server import Server
 from lockgate.host.runtime import Runtime
@@ -65,13 +64,9 @@ def _digest(caller: Caller, uri: str) -> str:
 
 
 def _uris(result: Json) -> list[str]:
-    found = []
-    blocks: Any = result.get("content")
+    blocks = result.get("content")
     if type(messages := result.get("messages")) is list:
-        blocks = [message.get("content") for message in messages if type(message) is dict]
-    for block in blocks if type(blocks) is list else ():
-        if type(block) is dict and block.get("type") in ("resource_link", "resource"):
-            resource = block.get("resource", block)
-            if type(resource) is dict and type(resource.get("uri")) is str:
-                found.append(resource["uri"])
-    return found
+        blocks = [message.get("content") for message in wire.objects(messages)]
+    links = (it for it in wire.objects(blocks) if it.get("type") in ("resource_link", "resource"))
+    named = (wire.as_object(it.get("resource", it)).get("uri") for it in links)
+    return [uri for uri in named if type(uri) is str]
