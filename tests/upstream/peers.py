@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from lockgate.auth.credentials import Fixed
+from lockgate.auth.credentials import Credentials
 from lockgate.config.limits import Limits
 from lockgate.config.schema import PROFILES
 from lockgate.config.variables import resolve
@@ -46,7 +46,7 @@ class Opener:
         handshaker = Handshaker(
             target,
             net=self.net,
-            credentials=credentials or Fixed(target.headers),
+            credentials=credentials or Credentials(target.headers),
             limits=Limits(**PATIENT | (limits or {})),
             **{"capabilities": ASKABLE} | options,
         )

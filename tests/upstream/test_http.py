@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from lockgate.auth.credentials import Fixed
+from lockgate.auth.credentials import Credentials
 from lockgate.config.limits import Limits
 from lockgate.config.schema import PROFILES
 from lockgate.protocol.errors import RpcError, ServerError
@@ -238,7 +238,7 @@ async def test_huge_results_as_plain_json(start, connect):
     assert text(await call(connection, "echo", text="fine")) == "fine"
 
 
-class Renewing(Fixed):
+class Renewing(Credentials):
     token = 0
 
     async def headers(self):

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Protocol
 from urllib.parse import quote
 
 from lockgate.policy.finder import Finder
@@ -13,30 +12,38 @@ _MASKED = 4  # An access and a refresh token, and the pair that calls in flight 
 _SHORTEST_MASKED = 16
 
 
-class Credentials(Protocol):
-    """The credentials of one owner for one server."""
+class Credentials:
+    """The credentials of one owner for one server. By itself, it is headers that never change."""
+
+    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+        self._headers = headers or {}
 
     async def headers(self) -> Mapping[str, str]:
         """The fixed headers and the current token. Cheap; may raise NeedsLogin."""
+        return self._headers
 
     async def challenged(self, status: int, www_authenticate: str, sent: Mapping[str, str]) -> None:
         """Handle a 401 or 403 to a request with the headers `sent`.
 
         Returns if the request should be sent once more. Raises NeedsLogin or ServerError if not.
         """
+        raise rejected(status)
 
     async def refused(self, status: int, www_authenticate: str) -> ServerError:
         """The error to raise when the second try was refused too."""
+        return rejected(status)
 
     def masked(self, data: bytes) -> bytes:
         """What the server sent, without this user's own tokens."""
+        return data
 
 
-class OwnTokens:
+class OwnTokens(Credentials):
     """A user's tokens are masked on their own connection. In the host's masker, every user's
     would add to the cost of every call."""
 
     def __init__(self, mask: str) -> None:
+        super().__init__()
         self._mask = mask
         self._recent: dict[str, set[str]] = {}  # Each with its spellings.
         self._finder = Finder(())
@@ -56,25 +63,6 @@ class OwnTokens:
             if finder.in_json(data):
                 data = raw.each_string(data, lambda text: finder.replace(text, self._mask))
         return finder.replace_bytes(data, self._mask)
-
-
-class Fixed:
-    """Headers that never change."""
-
-    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
-        self._headers = headers or {}
-
-    async def headers(self) -> Mapping[str, str]:
-        return self._headers
-
-    async def challenged(self, status: int, www_authenticate: str, sent: Mapping[str, str]) -> None:
-        raise rejected(status)
-
-    async def refused(self, status: int, www_authenticate: str) -> ServerError:
-        return rejected(status)
-
-    def masked(self, data: bytes) -> bytes:
-        return data
 
 
 def rejected(status: int) -> ServerError:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from lockgate.auth.credentials import Credentials, Fixed
+from lockgate.auth.credentials import Credentials
 from lockgate.check import design
 from lockgate.check.authorization import OPEN, check_authorization
 from lockgate.check.calls import CAPABILITIES, check_call
@@ -65,7 +65,7 @@ class Check:
         seconds = self._limits.handshake_seconds + GRACE_SECONDS
         self._patient = replace(self._limits, handshake_seconds=seconds)
         self._report = Report(self.target.endpoint, self.profile)
-        self._credentials: Credentials = Fixed(self.target.headers)
+        self._credentials = Credentials(self.target.headers)
         self._masker = Masker(self.target.secrets)
         self._stray: str | None = None  # The first line on stdout that is not JSON-RPC.
         self._seconds: list[float] = []  # Of each handshake.

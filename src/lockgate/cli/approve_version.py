@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from subprocess import PIPE
 
 from lockgate.cli import output
 from lockgate.config.edit import Draft, toml_put
@@ -56,17 +57,12 @@ def _current(found: packages.Floating, launcher: str) -> str | None:
     if (path := shutil.which(program)) is None:
         return None
     requirement = found.wanted.removesuffix("@latest").encode()
-    with tempfile.TemporaryDirectory() as empty:
-        try:
-            done = subprocess.run(
-                [path, *arguments],
-                input=requirement,
-                cwd=empty,
-                capture_output=True,
-                timeout=_SECONDS,
-                check=True,
+    try:
+        with tempfile.TemporaryDirectory() as empty:
+            said = subprocess.check_output(
+                [path, *arguments], input=requirement, cwd=empty, stderr=PIPE, timeout=_SECONDS
             )
-        except (OSError, subprocess.SubprocessError):
-            return None
-    versions = re.findall(_VERSION[found.kind], done.stdout.decode(errors="replace"))
+    except (OSError, subprocess.SubprocessError):
+        return None
+    versions = re.findall(_VERSION[found.kind], said.decode(errors="replace"))
     return versions[-1] if versions else None  # For a range, npm lists every match.

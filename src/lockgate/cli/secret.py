@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -41,10 +43,7 @@ async def set_secret(name: Name) -> None:
         value = _piped()
     if not (value := value.strip()) or "\0" in value:
         raise _unfit("is empty" if not value else "holds a NUL character")
-    async with open_log() as (_, audit):
-        await audit.commit(
-            _record("secret_set", name=name), lambda tx: tx.put(SECRETS, name, value)
-        )
+    await _commit("secret_set", lambda tx: tx.put(SECRETS, name, value), name=name)
     output.note(f"Stored. Use it in lockgate.toml as ${{secret:{name}}}.")
 
 
@@ -72,8 +71,7 @@ async def remove(name: Name) -> None:
             remedy = "See `lockgate secret list`."
             raise LockgateError("secret_unknown", f"There is no secret named {name}", remedy=remedy)
 
-    async with open_log() as (_, audit):
-        await audit.commit(_record("secret_removed", name=name), delete)
+    await _commit("secret_removed", delete, name=name)
     output.note(f"Removed {name}.")
 
 
@@ -86,9 +84,7 @@ async def rotate_key(
     To replace LOCKGATE_SECRET_KEY itself, run any command once with the new key in it and the old
     one in LOCKGATE_PREVIOUS_SECRET_KEY.
     """
-    async with open_log() as (_, audit):
-        record = _record("sealing_key_rotated", revoked=revoke)
-        await audit.commit(record, lambda tx: sealing.rotate(tx, revoke=revoke))
+    await _commit("sealing_key_rotated", partial(sealing.rotate, revoke=revoke), revoked=revoke)
     output.note("The sealing key is new" + (", and the earlier ones are void." if revoke else "."))
 
 
@@ -99,9 +95,7 @@ async def rotate_identity_key(
     """Publish a new key for `forward_identity`. It begins to sign in an hour."""
     from lockgate.auth import forwarding
 
-    async with open_log() as (_, audit):
-        record = _record("identity_key_rotated", revoked=revoke)
-        await audit.commit(record, lambda tx: forwarding.rotate(tx, revoke=revoke))
+    await _commit("identity_key_rotated", partial(forwarding.rotate, revoke=revoke), revoked=revoke)
     output.note("The new key " + ("signs, and is the only one." if revoke else "is published."))
 
 
@@ -119,5 +113,7 @@ def _unfit(reason: str) -> ConfigError:
     return ConfigError("secret_invalid", f"The value {reason}", remedy="Nothing was stored.")
 
 
-def _record(outcome: str, **detail: object) -> Record:
-    return Record(kind="config", caller=LOCAL_USER, outcome=outcome, detail=detail)
+async def _commit(outcome: str, write: Callable[[Tx], object], **detail: object) -> None:
+    record = Record(kind="config", caller=LOCAL_USER, outcome=outcome, detail=detail)
+    async with open_log() as (_, audit):
+        await audit.commit(record, write)

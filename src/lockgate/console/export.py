@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from lockgate.model.record import Record, as_document
@@ -18,7 +17,9 @@ _PLAIN_WORDS = re.compile(r' *[-+@][\w.,]*\w(?: [\w.,]*\w)*(?:".*|[ .,]*)')
 
 
 def csv_row(record: Record) -> bytes:
-    return _row(map(_cell, as_document(record).values())).encode()
+    cells = map(_cell, as_document(record).values())
+    csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(cells)
+    return line.getvalue().encode()
 
 
 def json_line(record: Record) -> bytes:
@@ -38,8 +39,3 @@ def _cell(value: Any) -> str:
 
 def _as_text(text: str) -> str:
     return f"'{text}" if text.lstrip(' "').startswith(_FORMULA) else text
-
-
-def _row(cells: Iterable[str]) -> str:
-    csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(cells)
-    return line.getvalue()

@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from subprocess import PIPE
 
 from msgspec import structs
 
@@ -47,14 +48,10 @@ async def _problem(candidate: Candidate) -> str | None:
 
 def _digests(kind: str, checksum: Checksum) -> list[str]:
     program, *arguments = (*_NPM, checksum.package) if kind == "npm" else _UV
+    command = [shutil.which(program) or program, *arguments, *checksum.options]
     with tempfile.TemporaryDirectory() as empty:
-        done = subprocess.run(
-            [shutil.which(program) or program, *arguments, *checksum.options],
-            input=checksum.package.encode(),
-            cwd=empty,
-            capture_output=True,
-            timeout=_SECONDS,
-            check=True,
+        said = subprocess.check_output(
+            command, input=checksum.package.encode(), cwd=empty, stderr=PIPE, timeout=_SECONDS
         )
         files = [hashlib.sha256(it.read_bytes()).hexdigest() for it in Path(empty).glob("*.tgz")]
-    return files + re.findall(r"--hash=sha256:(\w+)", done.stdout.decode(errors="replace"))
+    return files + re.findall(r"--hash=sha256:(\w+)", said.decode(errors="replace"))

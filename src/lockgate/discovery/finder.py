@@ -24,7 +24,7 @@ from lockgate.discovery import (
     wrapped,
 )
 from lockgate.discovery.found import Found, merged
-from lockgate.discovery.manifests import Manifests, Site
+from lockgate.discovery.manifests import Manifests, Site, card_url
 from lockgate.discovery.registry import RegistryClient
 from lockgate.discovery.wellknown import SiteProbe
 from lockgate.model.candidate import Candidate, Source
@@ -144,14 +144,14 @@ class Finder:
             return Found([pasted])
         parsed, probe = urls.parse(url), self._probe(url, retry=False)
         if re.search(r"/\.well-known/|\.json$|/server-card$", parsed.path):
-            return await probe.document()
+            return await probe.document(url)
         site = Found()
         if parsed.path == "/" and not parsed.query:
             site = await probe.domain()
             if site.candidates or published:
                 return site
         # A card only adds to what the user wrote, so having none is no failure.
-        card = await probe.endpoint()
+        card = await probe.document(card_url(url))
         faults = [one for one in (*site.errors, *card.errors) if one.code == "manifest_invalid"]
         for one in card.candidates:
             if one.form and one.form.url == url:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from lockgate.discovery import documents
 from lockgate.discovery.found import Found, merged
-from lockgate.discovery.manifests import Manifests, Site, card_url
+from lockgate.discovery.manifests import Manifests, Site
 from lockgate.discovery.official import malformed
 from lockgate.model.candidate import Source
 from lockgate.net import urls
@@ -48,12 +48,8 @@ class SiteProbe:
         found.fresh_for = self._manifests.fresh_for(self._site, *self._asked)
         return found
 
-    async def endpoint(self) -> Found:
-        """The card beside an MCP endpoint."""
-        return await self._all([card_url(self._site.url)])
-
-    async def document(self) -> Found:
-        return await self._all([self._site.url])
+    async def document(self, url: str) -> Found:
+        return await self._all([url])
 
     async def _read(self, document: Json, place: str, depth: int) -> Found:
         limits = self._manifests.limits

@@ -5,7 +5,6 @@ Nothing but messages reaches the output. When the input ends, the requests in pr
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable
 from typing import Any
 
@@ -26,7 +25,7 @@ from lockgate.host.calls import runs
 from lockgate.host.core import Core
 from lockgate.model.caller import Caller
 from lockgate.net.flight import Share
-from lockgate.net.polling import wait_while
+from lockgate.net.polling import wait_until_set, wait_while
 from lockgate.protocol import framing, messages, wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.messages import RequestId
@@ -62,12 +61,9 @@ class StdioServer:
             await asyncio.gather(*waits, *self._tasks, *self._batches, return_exceptions=True)
             await self._changes.close()
             self._pipes.close()
-        with contextlib.suppress(TimeoutError):
-            limits = self._core.config.limits
-            async with asyncio.timeout(
-                limits.stop_seconds if stop.is_set() else limits.stall_seconds
-            ):
-                await self._pipes.closed.wait()
+        limits = self._core.config.limits
+        seconds = limits.stop_seconds if stop.is_set() else limits.stall_seconds
+        await wait_until_set(self._pipes.closed, seconds)
 
     async def _read_input(self) -> None:
         lines = framing.Lines(self._core.config.limits.request_bytes, self._refuse)

@@ -13,6 +13,7 @@ from lockgate.gateway import descriptors
 from lockgate.gateway.common import overloaded, refusal
 from lockgate.gateway.legacy import Changes
 from lockgate.host.core import Core
+from lockgate.net.polling import wait_until_set
 from lockgate.protocol.errors import RpcError, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,7 @@ class OpenStream:
     async def wait_while(self, valid: Callable[[], Awaitable[bool]]) -> None:
         """Wait until `valid` returns False or is refused. It is called regularly and on `wake`."""
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._seconds):
-                    await self._wake.wait()
+            await wait_until_set(self._wake, self._seconds)
             self._wake.clear()
             try:
                 if self._ended or not await valid():

@@ -3,7 +3,7 @@
 from lockgate.model.entry import Entry
 from lockgate.model.pin import Pin
 from lockgate.policy import permissions
-from lockgate.protocol.wire import Json, as_list, at
+from lockgate.protocol.wire import Json, as_list, at, objects
 
 
 def needed(entry: Entry, pin: Pin | None) -> tuple[str, ...]:
@@ -26,10 +26,5 @@ def needed(entry: Entry, pin: Pin | None) -> tuple[str, ...]:
 def _declared(tool: Json) -> list[str]:
     """MCP has no field for this. Servers use `securitySchemes`, in the tool or its `_meta`."""
     schemes = tool.get("securitySchemes") or at(tool, ("_meta", "securitySchemes"))
-    return [
-        scope
-        for scheme in as_list(schemes)
-        if type(scheme) is dict and scheme.get("type") == "oauth2"
-        for scope in as_list(scheme.get("scopes"))
-        if type(scope) is str
-    ]
+    oauth = (it for it in objects(schemes) if it.get("type") == "oauth2")
+    return [scope for it in oauth for scope in as_list(it.get("scopes")) if type(scope) is str]

@@ -1,14 +1,4 @@
-"""Errors, divided by whose fault they are.
-
-RpcError            a JSON-RPC error, ours or a server's; it is passed on unchanged
-  RelayedError        a server's, on its way to a caller
-LockgateError       has a stable code, a stage and a remedy
-  ConfigError         the user's file or command line is wrong
-  TrustError          something is not what was approved, or was never approved
-  ServerError         a server could not be reached, or misbehaved
-    NeedsLogin          it wants a sign-in first
-  StoreUnavailable    the database is unavailable
-"""
+"""Errors, divided by whose fault they are."""
 
 from typing import Any
 
@@ -30,7 +20,7 @@ REFUSED = -31000
 
 
 class RpcError(Exception):
-    """A JSON-RPC error object. `status` and `headers` are for the HTTP transport."""
+    """A JSON-RPC error, passed on unchanged. `status` and `headers` are for the HTTP transport."""
 
     def __init__(
         self,

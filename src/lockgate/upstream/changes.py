@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from lockgate.model.server import Handshake
+from lockgate.net.polling import wait_until_set
 from lockgate.protocol.errors import INTERNAL_ERROR, LockgateError, RpcError
 from lockgate.protocol.wire import Json
 from lockgate.upstream.call import RequestOptions
@@ -102,8 +103,7 @@ class Changes:
         self._streams.add(task)
         task.add_done_callback(self._streams.discard)
         try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(settled.wait(), self._channel.limits.probe_seconds)
+            await wait_until_set(settled, self._channel.limits.probe_seconds)
         except asyncio.CancelledError:
             task.cancel()
             raise

@@ -23,15 +23,12 @@ from lockgate.upstream.questions import InputRequests
 
 log = logging.getLogger("lockgate.upstream")
 
-_CHANGES = frozenset(
-    f"notifications/{name}"
-    for name in (
-        "tools/list_changed",
-        "prompts/list_changed",
-        "resources/list_changed",
-        "resources/updated",
-    )
-)
+_CHANGES = {
+    "notifications/tools/list_changed",
+    "notifications/prompts/list_changed",
+    "notifications/resources/list_changed",
+    "notifications/resources/updated",
+}
 _HANDLED_HERE = _CHANGES | {"notifications/cancelled"}
 _WARNING_SECONDS = 60
 _NUMBER = re.compile(r"[1-9][0-9]{0,17}")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from lockgate.model.server import STDERR_FOLLOWS
 from lockgate.net.coalescing import CoalescingTransport
-from lockgate.net.polling import wait_while
+from lockgate.net.polling import wait_until_set, wait_while
 from lockgate.protocol import text
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.framing import Lines
@@ -168,13 +168,13 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
         seconds = self._channel.limits.stop_seconds
         try:
             self._stdin.close()
-            await self._wait_for_exit(seconds)
+            await wait_until_set(self._exited, seconds)
             if self._group.terminate():
                 await wait_while(self._group.exists, seconds)
         finally:
             self._group.kill()
             try:
-                await self._wait_for_exit(seconds)
+                await wait_until_set(self._exited, seconds)
             finally:
                 self._process.close()
                 if self._ending:
@@ -185,10 +185,6 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
                     watch, task = self._watching
                     task.cancel()
                     await asyncio.to_thread(watch.search)
-
-    async def _wait_for_exit(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._exited.wait(), seconds)
 
     def _write(self, body: bytes) -> None:
         channel = self._channel

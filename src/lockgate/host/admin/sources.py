@@ -8,7 +8,6 @@ Invariants:
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Collection
@@ -27,6 +26,7 @@ from lockgate.host.inventory.server import Server
 from lockgate.host.runtime import Runtime
 from lockgate.model.candidate import Candidate
 from lockgate.model.server import Failure, Handshake, Scope
+from lockgate.net.polling import wait_until_set
 from lockgate.protocol.errors import LockgateError, StoreUnavailable
 from lockgate.protocol.text import one_line
 
@@ -72,9 +72,7 @@ class Sources:
                 if source.due <= now and not source.work:
                     source.work = self.runtime.spawn(self._poll_and_log(source))
             waits = [one.due - now for one in self._sources.values() if not one.work]
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(waits, default=None)):
-                    await self._wake.wait()
+            await wait_until_set(self._wake, min(waits, default=None))
 
     def configure(self) -> None:
         """The config has changed, perhaps to fix a source that was failing."""
