@@ -77,10 +77,7 @@ class ApiKeys:
         self._known: dict[str, tuple[ApiKey, bool]] = {}  # With whether its user is blocked.
         self._verified: dict[str, tuple[ApiKey, bool]] = {}  # The same, by their right secrets.
         topics = (KEYS.kind, BLOCK_CHANGED, RESYNC)
-        self._unsubscribe = store.subscribe_all(dict.fromkeys(topics, self._forget))
-
-    def close(self) -> None:
-        self._unsubscribe()
+        self.close = store.subscribe_all(dict.fromkeys(topics, self._forget))
 
     async def verify(self, secret: str, *, even_blocked: bool = False) -> ApiKey | None:
         """The key with this secret, unless it is unknown, revoked, expired or a blocked user's."""

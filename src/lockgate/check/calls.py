@@ -33,7 +33,7 @@ async def check_call(
         return "not called, since it runs only as a task"
     faults: list[tuple[str, str]] = []
     try:
-        result = await _call(connection, tool, arguments, limits, faults)
+        result = await _call(connection, tool, arguments, limits.input_rounds, faults)
     except RpcError as error:
         outcome = f"the protocol error {error.code}"
         if error.code not in _PROPER_ERRORS:
@@ -56,11 +56,7 @@ async def check_call(
 
 
 async def _call(
-    connection: Connection,
-    tool: Json,
-    arguments: Json,
-    limits: Limits,
-    faults: list[tuple[str, str]],
+    connection: Connection, tool: Json, arguments: Json, rounds: int, faults: list[tuple[str, str]]
 ) -> Json:
     mirrored = () if schemas.broken(tool) else headers.declared(tool["inputSchema"])
     options = RequestOptions(capabilities=CAPABILITIES, headers=headers.mirror(mirrored, arguments))
@@ -78,7 +74,6 @@ async def _call(
 
     params = {"name": tool["name"], "arguments": arguments}
     send = partial(connection.request, "tools/call", options=options)
-    if (result := await input_loop.run(params, send, decline, limits.input_rounds)) is None:
-        problem = f"It still asks after being declined {limits.input_rounds} times"
-        raise ServerError("bad_response", problem)
+    if (result := await input_loop.run(params, send, decline, rounds)) is None:
+        raise ServerError("bad_response", f"It still asks after being declined {rounds} times")
     return result

@@ -127,7 +127,7 @@ async def add(
         output.note("An agent or editor sees it once its `servers` list names it (--agent).")
 
 
-async def remove(name: Annotated[str, typer.Argument()], dry_run: DryRun = False) -> None:
+async def remove(name: str, dry_run: DryRun = False) -> None:
     """Remove a server, with its approval, its sign-ins and the secrets that were kept for it.
 
     The entries that run it through Lockgate are taken out of the editors' files too.

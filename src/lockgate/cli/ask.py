@@ -1,5 +1,3 @@
-"""`lockgate ask`."""
-
 import asyncio
 from typing import Annotated
 
@@ -16,10 +14,9 @@ from lockgate.protocol.wire import Json
 
 
 async def ask(
-    question: Annotated[str, typer.Argument(metavar="QUESTION")],
+    question: str,
     model: Annotated[
-        str | None,
-        typer.Option(help="PROVIDER:NAME, as Pydantic AI spells it."),
+        str | None, typer.Option(help="PROVIDER:NAME, as Pydantic AI spells it.")
     ] = None,
     agent: AsAgent = None,
     locked: Locked = False,

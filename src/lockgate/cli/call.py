@@ -47,7 +47,7 @@ async def call(
 
 
 async def read(
-    uri: Annotated[str, typer.Argument(metavar="URI")],
+    uri: str,
     yes: Yes = False,
     agent: AsAgent = None,
     locked: Locked = False,

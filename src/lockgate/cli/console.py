@@ -1,5 +1,3 @@
-"""`lockgate console`."""
-
 from typing import Annotated
 
 import typer

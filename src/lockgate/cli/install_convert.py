@@ -159,7 +159,8 @@ class Conversion:
             return
         entry = literals.restore(server.entry, core.servers.secrets)
         same_start = replace(entry, **{key: getattr(imported, key) for key in _START})
-        if found.identity(entry) != found.identity(imported) or _is_sse(entry) != _is_sse(imported):
+        same_transport = (entry.transport == "sse") == (imported.transport == "sse")
+        if found.identity(entry) != found.identity(imported) or not same_transport:
             return
         if roster.without_rules(same_start) != roster.without_rules(imported):
             return  # It has a setting, such as `sandbox`, that only lockgate.toml can hold.
@@ -299,10 +300,6 @@ def _imported(table: Table, name: str) -> Entry | None:
 def _unversioned(entry: Entry) -> tuple[str, ...]:
     words = (entry.command or entry.url or "", *entry.args)
     return tuple(re.sub(r"(?<=.)(@|==).*", "", word) for word in words)
-
-
-def _is_sse(entry: Entry) -> bool:
-    return entry.transport == "sse"
 
 
 def _rules(entry: Entry) -> ServerRules:

@@ -1,5 +1,3 @@
-"""`lockgate log`."""
-
 import time
 from datetime import UTC, datetime
 from pathlib import Path

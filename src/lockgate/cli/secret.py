@@ -29,11 +29,9 @@ secret = typer.Typer(
     """
 )
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
-
 
 @secret.command("set")
-async def set_secret(name: Name) -> None:
+async def set_secret(name: str) -> None:
     """Store a value, asked for on the terminal or read from stdin."""
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,199}", name):
         raise typer.BadParameter("a name is up to 200 letters, digits and _ . / -")
@@ -63,7 +61,7 @@ async def list_secrets(as_json: AsJson = False) -> None:
 
 
 @secret.command()
-async def remove(name: Name) -> None:
+async def remove(name: str) -> None:
     """Forget a secret."""
 
     def delete(tx: Tx) -> None:

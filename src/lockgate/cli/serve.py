@@ -1,5 +1,3 @@
-"""`lockgate serve`."""
-
 import contextlib
 import ipaddress
 import time

@@ -41,8 +41,6 @@ _STATUSES = {
 
 @dataclass(frozen=True)
 class ListPage:
-    """One page of a list."""
-
     items: Sequence[Any]
     number: int
     pages: int

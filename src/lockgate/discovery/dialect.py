@@ -90,12 +90,11 @@ def candidate(raw: Any, editor: Editor, source: Source, inputs: Mapping[str, Inp
     found = Candidate(name=source.name, sources=(source,), enabled=not is_disabled(raw))
     try:
         entry = _entry(read_fields(raw), editor, source)
+        uses = input_uses(entry, inputs)
+        if sum(len(it.default or "") for it in uses) > LINE_CHARACTERS:
+            raise ValueError(f"its inputs add more than the limit of {LINE_CHARACTERS} characters")
     except ValueError as error:
         return msgspec.structs.replace(found, problem=reason(error))
-    uses = input_uses(entry, inputs)
-    if sum(len(it.default or "") for it in uses) > LINE_CHARACTERS:
-        problem = f"its inputs add more than the limit of {LINE_CHARACTERS} characters"
-        return msgspec.structs.replace(found, problem=problem)
     return msgspec.structs.replace(found, form=entry, inputs=tuple(dict.fromkeys(uses)))
 
 

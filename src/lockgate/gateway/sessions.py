@@ -52,10 +52,7 @@ class Sessions:
         self._opened: OrderedDict[str, tuple[str, float]] = OrderedDict()  # Idlest first.
         self._counts: Counter[str] = Counter()
         callbacks = {_CHANGED: self._changed, _MESSAGE: self._relayed, RESYNC: self._resync}
-        self._unsubscribe = self._store.subscribe_all(callbacks)
-
-    def close(self) -> None:
-        self._unsubscribe()
+        self.close = self._store.subscribe_all(callbacks)
 
     async def open(self, caller: Caller, wanted: Session) -> Session:
         id = secrets.token_urlsafe(24)

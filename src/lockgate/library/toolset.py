@@ -1,6 +1,7 @@
 """A run as a Pydantic AI toolset, for the `ask` extra."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai import RunContext, ToolDefinition
@@ -16,24 +17,21 @@ from lockgate.protocol.wire import Json
 _ANY_OBJECT = SchemaValidator(core_schema.dict_schema())
 
 
+@dataclass(eq=False)
 class Toolset(AbstractToolset[Any]):
-    def __init__(
-        self,
-        snapshot: Callable[[], tuple[Tools, str]],
-        call: Callable[[str, Json], Awaitable[Result]],
-    ) -> None:
-        self._snapshot, self._call = snapshot, call
+    snapshot: Callable[[], tuple[Tools, str]]
+    call: Callable[[str, Json], Awaitable[Result]]
 
     @property
     def id(self) -> str:
         return "lockgate"
 
     async def get_instructions(self, ctx: RunContext[Any]) -> str | None:
-        _, instructions = self._snapshot()
+        _, instructions = self.snapshot()
         return instructions or None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        tools, _ = self._snapshot()
+        tools, _ = self.snapshot()
         return {
             tool.name: ToolsetTool(
                 toolset=self,
@@ -53,7 +51,7 @@ class Toolset(AbstractToolset[Any]):
         self, name: str, tool_args: Json, ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> str:
         try:
-            result = await self._call(name, tool_args)
+            result = await self.call(name, tool_args)
         except (CallError, ConsentRequired) as error:
             raise ToolFailed(utf8_safe(error.message)) from None
         if result.is_error:

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from lockgate.model import hosts
 from lockgate.model.code import Tree
@@ -46,15 +47,8 @@ class LockedDefinition(_Strict, frozen=True, kw_only=True):
     variants: "tuple[LockedDefinition, ...]" = ()
 
     def approved(self) -> Approved:
-        return Approved(
-            self.definition,
-            definitions.digest(self.definition),
-            self.level,
-            self.reviewed,
-            self.scopes,
-            self.conditional,
-            tuple(it.approved() for it in self.variants),
-        )
+        fields: Json = asdict(self) | {"variants": tuple(it.approved() for it in self.variants)}
+        return Approved(**fields, digest=definitions.digest(self.definition))
 
 
 class Locked(_Strict, frozen=True, kw_only=True):

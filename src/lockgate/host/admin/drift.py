@@ -50,7 +50,9 @@ class Drift:
     async def survey(
         self, lock: Lock | None, name: str | None = None, *, locked: bool = False
     ) -> list[Finding]:
-        gone = sorted(lock.servers.keys() - self._covered()) if lock else []
+        config = self.runtime.config
+        covered = {it.lock_name for it in self.inventory.values() if lockfile.covers(config, it)}
+        gone = sorted(lock.servers.keys() - covered) if lock else []
         if name is not None:
             gone = [name] if name in gone else []
             servers = [] if gone else [self.inventory.named(name)]
@@ -61,7 +63,7 @@ class Drift:
         async def examine(server: Server) -> Finding:
             try:
                 async with turns:
-                    if lock and lockfile.covers(self.runtime.config, server):
+                    if lock and lockfile.covers(config, server):
                         return await self._against_lock(lock, server, locked)
                     return await self._against_pin(server)
             except LockgateError as error:
@@ -72,10 +74,6 @@ class Drift:
 
         found = await asyncio.gather(*map(examine, servers))
         return found + [_stale(one, "It is in the lockfile and not in the config") for one in gone]
-
-    def _covered(self) -> set[str]:
-        config = self.runtime.config
-        return {it.lock_name for it in self.inventory.values() if lockfile.covers(config, it)}
 
     def _matters(self, lock: Lock | None, server: Server) -> bool:
         if not server.entry.enabled or server.state == "denied":

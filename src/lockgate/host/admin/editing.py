@@ -108,9 +108,8 @@ class Admin:
             tx.put(ENTRIES, it.name, it.entry)
 
         detail = {"entry": state.pinned_entry(it.entry), "secrets": sorted(it.secrets)}
-        await self._commit(
-            write, by, "server_changed" if it.old else "server_added", detail, it.name
-        )
+        outcome = "server_changed" if it.old else "server_added"
+        await self._commit(write, by, outcome, detail, server=it.name)
         if it.old:
             await self.drop_secrets(own_secrets(it.name, it.old))
         return self.inventory.named(it.name)
@@ -127,7 +126,7 @@ class Admin:
                     tx.put(AGENTS, name, replace(agent, servers=kept))
 
         await self.sign_out(server, by=by)
-        await self._commit(write, by, "server_removed", {}, server.name)
+        await self._commit(write, by, "server_removed", {}, server=server.name)
         await self.forget(server, by=by)
 
     async def sign_out(self, server: Server, *, by: str) -> None:
@@ -265,22 +264,11 @@ class Admin:
         return server
 
     async def _commit(
-        self,
-        write: Callable[[Tx], object],
-        by: str,
-        outcome: str,
-        detail: Json,
-        server: str | None = None,
-        agent: str | None = None,
+        self, write: Callable[[Tx], object], by: str, outcome: str, detail: Json, **about: Any
     ) -> None:
-        record = Record(
-            kind="config",
-            caller=by,
-            agent=agent,
-            server=server,
-            outcome=outcome,
-            detail=self.runtime.masker.value(detail) or None,
-        )
+        """`about` names the `server` or the `agent`."""
+        masked = self.runtime.masker.value(detail) or None
+        record = Record(kind="config", caller=by, outcome=outcome, detail=masked, **about)
         await self.runtime.audit.commit(record, write)
         await self.inventory.load()
 

@@ -253,13 +253,11 @@ class Server:
         )
 
     def holding(self, name: str, why: str) -> TrustError:
-        return TrustError(
-            "definition_held",
-            f"{name} {why}, and is held until it is approved",
-            stage="verify",
-            endpoint=self.endpoint,
-            remedy=self.how_to_approve,
-        )
+        return self._untrusted("definition_held", f"{name} {why}, and is held until it is approved")
+
+    def _untrusted(self, code: str, problem: str) -> TrustError:
+        remedy = self.how_to_approve
+        return TrustError(code, problem, stage="verify", endpoint=self.endpoint, remedy=remedy)
 
     def refusal(self) -> LockgateError:
         """Why this server is not usable."""
@@ -273,10 +271,5 @@ class Server:
             "pending": ("server_pending", "has not been approved"),
             "denied": ("server_denied", "was denied"),
         }.get(self.state, ("server_changed", f"has changed since its approval: {self.reason}"))
-        return TrustError(
-            self.drift.code if self.drift and self.state == "changed" else code,
-            f"The server {self.name} {problem}",
-            stage="verify",
-            endpoint=self.endpoint,
-            remedy=self.how_to_approve,
-        )
+        code = self.drift.code if self.drift and self.state == "changed" else code
+        return self._untrusted(code, f"The server {self.name} {problem}")

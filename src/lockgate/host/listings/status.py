@@ -1,6 +1,7 @@
 """What is in service and what is not: for people, and for the model's `lockgate_status`."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
@@ -38,10 +39,8 @@ class Status:
 
     def report(self, caller: Caller = _LOCAL) -> list[Json]:
         catalog = self.inventory.catalog(caller)
-        tools = dict.fromkeys(catalog.servers, 0)
-        for item in catalog.shown(catalog.tools.values(), caller):
-            tools[item.server] += 1
-        return [self._describe(catalog, server, caller, count) for server, count in tools.items()]
+        tools = Counter(item.server for item in catalog.shown(catalog.tools.values(), caller))
+        return [self._describe(catalog, it, caller, tools[it]) for it in catalog.servers]
 
     def _describe(self, catalog: Catalog, server: Server, caller: Caller, tools: int) -> Json:
         owner = server.credential_owner(caller.user)

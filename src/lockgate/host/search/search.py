@@ -117,12 +117,9 @@ class Search:
         arguments = _checked(FIND, params)
         catalog, items, index = await self._index(caller)
 
-        def allowed(position: int) -> bool:
-            return catalog.lists(items[position], caller)
-
         limit = int(arguments.get("limit") or DEFAULT_LIMIT)
-        positions = index.search(arguments["query"], limit, allowed)
-        return found([catalog.definition(items[position], caller) for position in positions])
+        best = index.search(arguments["query"], limit, lambda at: catalog.lists(items[at], caller))
+        return found([catalog.definition(items[at], caller) for at in best])
 
     async def _index(self, caller: Caller) -> "tuple[Catalog, list[Item], Index]":
         from lockgate.host.search.index import Index, Searchable
