@@ -1,5 +1,6 @@
 """Errors, divided by whose fault they are."""
 
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from lockgate.protocol.text import naming_config
@@ -19,24 +20,19 @@ RESERVED = range(-32099, UNSUPPORTED_VERSION)  # For later versions. The modern 
 REFUSED = -31000
 
 
+@dataclass(eq=False, repr=False)
 class RpcError(Exception):
     """A JSON-RPC error, passed on unchanged. `status` and `headers` are for the HTTP transport."""
 
-    def __init__(
-        self,
-        code: int,
-        message: str,
-        data: Any = None,
-        *,
-        status: int | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.code = code
-        self.message = message
-        self.data = data
-        self.status = status
-        self.headers = headers or {}
+    code: int
+    message: str
+    data: Any = None
+    _: KW_ONLY
+    status: int | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__init__(self.message)
 
     @property
     def stable_code(self) -> str | None:
