@@ -75,6 +75,9 @@ async def site():
         POST + b"X: y\nContent-Length: 0\r\n\r\n",
         POST + b"X: y\rContent-Length: 0\r\n\r\n",
         POST + b"X: \0\r\n\r\n",
+        POST + b"X: a\0Host\0b\r\n\r\n",
+        POST + b"X\0a\0Y: b\r\n\r\n",
+        b"GET /\0X\0y HTTP/1.1\r\n\r\n",
         *(
             POST + b"Transfer-Encoding: %b\r\n\r\n0\r\n\r\n" % it
             for it in (b"xchunked", b"gzip, chunked", b"chunked, identity", b"\x0bchunked", b"")
@@ -104,6 +107,25 @@ async def test_a_request_whose_end_is_in_doubt_is_refused_with_all_after_it(site
 async def test_nothing_is_read_after_the_last_request_of_a_connection(site, start):
     assert b"connection: close" in await site.hear(start + HIDDEN + LAST)
     assert site.seen == [(b"/first", b"")]
+
+
+async def test_requests_with_the_same_head_share_neither_length_nor_headers(site):
+    async def answer(scope, _, send):
+        site.seen.append((sorted(scope["headers"]), dict(asgi.headers_of(scope))))
+        scope["headers"].append((b"x", b"added"))
+        asgi.headers_of(scope)["x"] = "added"
+        await asgi.respond(send, 200)
+
+    site.answer = answer
+    lengths = (b"Content-Length: 1 \r\n\r\na", b"\r\n", b"CONTENT-LENGTH: 2\r\n\r\nab", b"\r\n")
+    await site.hear(b"".join(POST + it for it in lengths) + LAST)
+    bare = [(b"host", b"a")], {"host": "a"}
+    assert site.seen[:4] == [
+        ([(b"content-length", b"1"), (b"host", b"a")], {"host": "a", "content-length": "1"}),
+        bare,
+        ([(b"content-length", b"2"), (b"host", b"a")], {"host": "a", "content-length": "2"}),
+        bare,
+    ]
 
 
 async def test_a_body_that_nobody_reads_is_no_request(site):

@@ -46,28 +46,35 @@ class App:
             await self.answer(scope, receive, send)
 
     def answer(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> Awaitable[None]:
-        path, verb, headers = asgi.path_of(scope), scope["method"], asgi.headers_of(scope)
+        path, headers = asgi.path_of(scope), asgi.headers_of(scope)
         first, _, rest = path[1:].partition("/")
         if path in ("/healthz", "/readyz"):  # Probes come under any name, and learn nothing.
             return self._probe(path, send)
         try:
             self._check_host(headers.get("host", ""))
-            if first == ".well-known" and (document := self.identifier.metadata(path)):
-                anyone = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "*"}
-                return asgi.respond(send, 200, document, anyone)
-            if path == JWKS_PATH:
-                return self._key_set(send)
-            cors = self._check_origin(headers, shared=first == "mcp") if "origin" in headers else {}
-            if first != "mcp" and first not in ROUTES:
-                raise refusal(404, "not_found", "There is nothing here. MCP is served at /mcp.")
+            if first != "mcp":
+                return self._other(first, path, scope, receive, send)
+            cors = self._check_origin(headers, shared=True) if "origin" in headers else {}
         except RpcError as error:
             return _refuse(send, error)
-        if first != "mcp":
-            return self._forward(first, scope, receive, send)
-        if verb == "OPTIONS":
+        if (verb := scope["method"]) == "OPTIONS":
             return asgi.respond(send, 204, headers=cors | {"Allow": METHODS})
         agent, peer = rest.removesuffix("/") or None, (scope.get("client") or ("",))[0]
         return self.endpoint.serve(verb, headers, agent, receive, send, cors, peer)
+
+    def _other(
+        self, first: str, path: str, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+    ) -> Awaitable[None]:
+        if first == ".well-known" and (document := self.identifier.metadata(path)):
+            anyone = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "*"}
+            return asgi.respond(send, 200, document, anyone)
+        if path == JWKS_PATH:
+            return self._key_set(send)
+        if "origin" in (headers := asgi.headers_of(scope)):
+            self._check_origin(headers, shared=False)
+        if first not in ROUTES:
+            raise refusal(404, "not_found", "There is nothing here. MCP is served at /mcp.")
+        return self._forward(first, scope, receive, send)
 
     def part(self, name: str) -> Any:
         """The application of one of the ROUTES."""

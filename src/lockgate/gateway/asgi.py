@@ -26,6 +26,9 @@ def headers_of(scope: Scope) -> dict[str, str]:
 
 
 def decoded(fields: list[tuple[bytes, bytes]]) -> dict[str, str]:
+    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in fields}
+    if len(headers) == len(fields):
+        return headers
     values: dict[str, list[str]] = {}
     for name, value in fields:
         values.setdefault(name.decode("latin-1"), []).append(value.decode("latin-1"))

@@ -10,18 +10,16 @@
 
 import asyncio
 import contextvars
-import functools
 import logging
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from typing import cast
-from urllib.parse import unquote
 
 import httptools
 
-from lockgate.gateway import asgi, descriptors
+from lockgate.gateway import asgi, descriptors, head
 from lockgate.gateway.exchange import Exchange
 from lockgate.net.coalescing import CoalescingTransport
 
@@ -31,7 +29,7 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 90
 _LINGER_SECONDS = 5
 _MOST_WAITING = 64  # One read can hold ten thousand requests, from a client that nobody knows.
-_KNOWN_BYTES = 256  # A longer header is not kept in the cache.
+_LENGTH = frozenset((b"Content-Length", b"content-length"))
 _UPGRADE = re.compile(rb"\nupgrade: h2c", re.IGNORECASE)
 _REFUSAL = (
     b"HTTP/1.1 %b\r\n%bcontent-type: text/plain; charset=utf-8\r\n"
@@ -82,14 +80,12 @@ class ClientConnection(asyncio.Protocol):
         self._context = contextvars.copy_context()  # No request inherits from the one before.
         self._parser: httptools.HttpRequestParser | None = None  # None: nothing more is read.
         self._scope: dict[str, object] = {}
-        self._line = b"", b"", ""  # The request line that the scope describes.
         self._target = b""
-        self._fields: list[tuple[bytes, bytes]] = []
-        self._texts: list[tuple[str, str]] = []  # The same, decoded.
+        self._fields: list[bytes] = []  # Names and values, apart from the length.
+        self._length = b""
         self._arriving: Exchange | None = None  # From its headers until the end of its body.
         self._unanswered: deque[Exchange] = deque()
         self._overhead = 0  # Bytes since the last that were body, or ended the headers.
-        self._last_read = 0
         self._idle_seconds = 0
         self._paused = False
 
@@ -167,9 +163,8 @@ class ClientConnection(asyncio.Protocol):
             return
         if self._arriving is None and data.find(b"h2c") >= 0:
             # Java's client offers HTTP/2 by default, and the parser would then skip the body.
-            head, gap, body = data.partition(b"\r\n\r\n")
-            data = _UPGRADE.sub(b"\nIgnored: h2c", head) + gap + body
-        self._last_read = len(data)
+            lines, gap, body = data.partition(b"\r\n\r\n")
+            data = _UPGRADE.sub(b"\nIgnored: h2c", lines) + gap + body
         self._overhead += len(data)
         try:
             self._parser.feed_data(data)
@@ -188,35 +183,29 @@ class ClientConnection(asyncio.Protocol):
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        read = _known_field if len(name) + len(value) < _KNOWN_BYTES else _field
-        field, text = read(name, value)
-        self._fields.append(field)
-        self._texts.append(text)
+        if name in _LENGTH:
+            self._length = value
+        else:
+            self._fields += name, value
 
     def on_headers_complete(self) -> None:
-        parser, clients, fields = self._parser, self._clients, self._fields
+        parser, clients, length = self._parser, self._clients, self._length
         assert parser
+        text = head.SEPARATOR.join((parser.get_method(), self._target, *self._fields))
+        self._target, self._fields, self._length, self._overhead = b"", [], b"", 0
         if len(self._unanswered) >= _MOST_WAITING:  # The client sends the rest again.
             raise _TooMuch
-        limit = clients.max_header_bytes
-        if self._overhead + self._last_read > limit and _size(self._target, fields) > limit:
+        if len(text) + len(length) > clients.max_header_bytes:
             raise _TooMuch
-        line = parser.get_method(), self._target, (version := parser.get_http_version())
-        if line != self._line:  # A client mostly repeats it.
-            self._scope |= _described(*line)
-            self._line = line
-        if len(headers := dict(self._texts)) < len(fields):
-            headers = asgi.decoded(fields)
-        self._target, self._fields, self._texts, self._overhead = b"", [], [], 0
-        # HTTP/1.0 has no transfer coding, and we undo no other (RFC 9112, section 6.1).
-        coding = headers.get("transfer-encoding")
-        if coding is not None and (coding.lower() != "chunked" or version != "1.1"):
-            raise ValueError("a body whose end or coding is in doubt")
-        scope = self._scope.copy()
+        it = head.read(text, version := parser.get_http_version())
+        fields, headers = it.fields.copy(), it.headers.copy()
+        if length := length.rstrip():
+            fields.append((b"content-length", length))
+            headers["content-length"] = length.decode()
+        scope = self._scope | it.line
         scope["headers"], scope[asgi.HEADERS] = fields, headers
         keep_alive = version == "1.1" and clients.keep_alive and parser.should_keep_alive()
-        waits = version == "1.1" and headers.get("expect", "").lower() == "100-continue"
-        self._arriving = exchange = Exchange(self, scope, keep_alive, waits)
+        self._arriving = exchange = Exchange(self, scope, keep_alive, it.waits)
         self._unanswered.append(exchange)
         if len(self._unanswered) == 1:
             self._begin(exchange)
@@ -231,10 +220,11 @@ class ClientConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         exchange, self._arriving = self._arriving, None
         assert exchange
-        if self._fields:  # Its trailers.
-            self._fields, self._texts = [], []
+        if self._fields or self._length:  # Its trailers.
+            self._fields, self._length = [], b""
         exchange.whole = True
-        exchange.wake()
+        if exchange.waiters:
+            exchange.wake()
 
     def _begin(self, exchange: Exchange) -> None:
         work = self._loop.create_task(self._answer(exchange), context=self._context.copy())
@@ -284,26 +274,3 @@ class ClientConnection(asyncio.Protocol):
             exchange = self._unanswered.pop()
             exchange.over = True
             exchange.wake()
-
-
-def _field(name: bytes, value: bytes) -> tuple[tuple[bytes, bytes], tuple[str, str]]:
-    name, value = name.lower(), value.rstrip(b" \t")
-    return (name, value), (name.decode("latin-1"), value.decode("latin-1"))
-
-
-_known_field = functools.lru_cache(1024)(_field)  # Clients repeat nearly all their headers.
-
-
-def _size(target: bytes, fields: list[tuple[bytes, bytes]]) -> int:
-    return len(target) + sum(len(name) + len(value) + len(b":\r\n") for name, value in fields)
-
-
-def _described(method: bytes, target: bytes, version: str) -> dict[str, object]:
-    url = httptools.parse_url(target)
-    return {
-        "http_version": version,
-        "method": method.decode(),
-        "path": unquote(url.path.decode("ascii")),
-        "raw_path": url.path,
-        "query_string": url.query or b"",
-    }

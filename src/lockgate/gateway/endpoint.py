@@ -45,7 +45,7 @@ _MODERN_STATUS = {
 }
 
 
-@dataclass
+@dataclass(slots=True)
 class _HttpExchange:
     """One HTTP request, and what is known of it so far."""
 
@@ -64,6 +64,7 @@ class Endpoint:
         self.streams = Streams(core)
         self.sessions = Sessions(core, self.streams.wake)
         self._core = core
+        self._loop = asyncio.get_running_loop()
         self._identifier = identifier
         self._trace = trace
         self._encode: Callable[[Outgoing], bytes] = self._traced if trace else wire.encode
@@ -79,15 +80,15 @@ class Endpoint:
         response_headers: dict[str, str],
         peer: str = "",
     ) -> None:
-        runtime = self._core.runtime
-        reply = Reply(receive, send, runtime.limits, response_headers, self._encode)
+        runtime, task = self._core.runtime, asyncio.current_task(self._loop)
+        reply = Reply(receive, send, runtime.limits, response_headers, self._encode, task)
         http = _HttpExchange(headers, agent, reply)
         self.replies.add(reply)
         try:
             with Share(runtime.flight) as share:
                 try:
-                    http.caller = await self._identifier.identify(headers, agent, peer)
-                    reply.user, share.user = http.caller.user, http.caller.who
+                    http.caller = caller = await self._identifier.identify(headers, agent, peer)
+                    reply.user, share.user = caller.user, caller.who
                     accepted = headers.get("accept", "*/*")
                     reply.may_stream = "text/event-stream" in accepted or "*/*" in accepted
                     work = self._post(http) if verb == "POST" else self._get_or_delete(verb, http)
@@ -140,7 +141,8 @@ class Endpoint:
 
     async def _post(self, http: _HttpExchange) -> tuple[int, Outgoing | None]:
         headers, limits = http.headers, self._core.runtime.limits
-        body = await http.reply.body(headers.get("content-length", ""))
+        if (body := http.reply.small_body()) is None:
+            body = await http.reply.body(headers.get("content-length", ""))
         media = headers.get("content-type", "")
         if media != _JSON and media.partition(";")[0].strip().lower() != _JSON:
             raise refusal(415, "not_json", "The Content-Type must be application/json")

@@ -12,10 +12,13 @@ from collections.abc import MutableMapping
 from http import HTTPStatus
 from typing import Any, Protocol
 
+from msgspec import Struct
+
+from lockgate.config.limits import SMALL_MESSAGE_BYTES
 from lockgate.gateway.asgi import Scope, encoded
 from lockgate.net.coalescing import CoalescingTransport
 
-_BUFFER_BYTES = 64 * 1024
+_BUFFER_BYTES = SMALL_MESSAGE_BYTES
 _STATUS_LINES = {it.value: f"HTTP/1.1 {it.value} {it.phrase}\r\n".encode() for it in HTTPStatus}
 _NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9a-z-]+")  # ASGI has names in lower case.
 _VALUE = re.compile(rb"[\t -~\x80-\xff]*")
@@ -31,36 +34,42 @@ class Socket(Protocol):
     def answered(self) -> None: ...
 
 
-class Exchange:
-    def __init__(self, socket: Socket, scope: Scope, keep_alive: bool, waits: bool) -> None:
-        """`waits`: the client sends its body only after a 100 Continue."""
-        self.scope = scope
-        self.keep_alive = keep_alive
-        self.whole = False  # All of the request has arrived.
-        self.started = False  # The response has begun.
-        self.over = False  # The response has ended, or the client has left.
-        self._socket = socket
-        self._waits = waits
-        self._body = b""
-        self._handed_over = False
-        self._waiters: list[asyncio.Future[None]] = []
-        self._head = b""  # Written with the first of the body.
-        self._left: int | None = None  # Of the Content-Length.
-        self._chunked = False
-        self._bodiless = False
+class Exchange(Struct, eq=False):
+    _socket: Socket
+    scope: Scope
+    keep_alive: bool
+    _waits: bool  # The client sends its body only after a 100 Continue.
+    whole: bool = False  # All of the request has arrived.
+    started: bool = False  # The response has begun.
+    over: bool = False  # The response has ended, or the client has left.
+    waiters: list[asyncio.Future[None]] = []
+    _body: bytes = b""
+    _handed_over: bool = False
+    _head: bytes = b""  # Written with the first of the body.
+    _left: int | None = None  # Of the Content-Length.
+    _chunked: bool = False
+    _bodiless: bool = False
 
     def feed(self, data: bytes) -> None:
         if not self.over:
             self._body += data
             if len(self._body) > _BUFFER_BYTES:
                 self._socket.pause(True)
-            if self._waiters:
+            if self.waiters:
                 self.wake()
 
     def wake(self) -> None:
-        for waiter in self._waiters:
+        for waiter in self.waiters:
             if not waiter.done():
                 waiter.set_result(None)
+
+    def whole_body(self, max_bytes: int) -> bytes | None:
+        """In one step, before any `receive`. None unless all of it is here, and it is small."""
+        body = self._body
+        if not self.whole or self.over or len(body) > max_bytes or len(body) > _BUFFER_BYTES:
+            return None
+        self._body, self._handed_over = b"", True
+        return body
 
     async def receive(self) -> MutableMapping[str, Any]:
         while not self.over:
@@ -72,11 +81,11 @@ class Exchange:
             if self._waits and not self.started:
                 self._waits = False
                 self._socket.transport.write(_STATUS_LINES[100] + b"\r\n")
-            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            self.waiters.append(waiter := asyncio.get_running_loop().create_future())
             try:
                 await waiter
             finally:
-                self._waiters.remove(waiter)
+                self.waiters.remove(waiter)
         return {"type": "http.disconnect"}
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> bool:
@@ -138,7 +147,7 @@ class Exchange:
 
     def _end(self) -> None:
         self.over = True
-        if self._waiters:
+        if self.waiters:
             self.wake()
         self._socket.answered()
 

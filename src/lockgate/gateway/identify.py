@@ -78,7 +78,13 @@ class Identifier:
     ) -> _Holder:
         """Whose credential this is, and the agents that it is granted. Raises RpcError."""
         try:
-            holder = await self._holder(headers, agent)
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+            if (credential := bearer or headers.get("x-api-key", "")).startswith(keys.PREFIX):
+                key = await self.keys.verify(credential, even_blocked=True)
+                holder = self._by_key(key, headers.get("lockgate-run"))
+            else:
+                holder = await self._without_key(credential, bearer, agent)
         except tokens.InvalidToken as error:
             self._note_refusal(headers, peer, error.code, str(error))
             if isinstance(error, tokens.GroupsOmitted):  # Another sign-in would not help.
@@ -118,13 +124,7 @@ class Identifier:
         scopes = entra.qualified(identity.scopes, replace(identity, issuer=issuer))
         return document | ({"scopes_supported": scopes} if scopes else {})
 
-    async def _holder(self, headers: dict[str, str], agent: str | None) -> _Holder:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
-        credential = bearer or headers.get("x-api-key", "")
-        if credential.startswith(keys.PREFIX):
-            key = await self.keys.verify(credential, even_blocked=True)
-            return self._by_key(key, headers.get("lockgate-run"))
+    async def _without_key(self, credential: str, bearer: str, agent: str | None) -> _Holder:
         if self._no_auth:
             return Caller(), None
         if bearer and (provider := await self.provider()):

@@ -12,6 +12,8 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from msgspec import Struct, field
+
 from lockgate.config.limits import SMALL_MESSAGE_BYTES, Limits
 from lockgate.gateway import asgi
 from lockgate.gateway.common import EXPENDABLE, Outgoing, hold_request, refusal, too_large
@@ -32,36 +34,33 @@ _STREAM = {
 }
 
 
-class Reply:
-    # Defaults on the class, so that the usual request pays for none of them.
-    user = ""  # Once the caller is known.
-    may_stream = True
-    opening = b""  # What a stream starts with. When set, even a lone result is streamed.
-    closing = b""  # More fields for its last event.
-    outlives_client = False
-    client_disconnected = False
+class Reply(Struct, eq=False):
+    _receive: asgi.Receive
+    _send: asgi.Send
+    _limits: Limits
+    headers: dict[str, str]
+    _encode: Callable[[Outgoing], bytes]
+    _task: asyncio.Task[object] | None = None  # The one that answers the request.
+    _began: float = field(default_factory=time.monotonic)
+    user: str = ""  # Once the caller is known.
+    may_stream: bool = True
+    opening: bytes = b""  # What a stream starts with. When set, even a lone result is streamed.
+    closing: bytes = b""  # More fields for its last event.
+    outlives_client: bool = False
+    client_disconnected: bool = False
     problem: RpcError | None = None  # What an aborted request is told.
-    _aborted = False
-    _has_body = False
-    _finishing = False
+    _aborted: bool = False
+    _has_body: bool = False
+    _finishing: bool = False
     _watcher: asyncio.Task[None] | None = None
     _stream: "_Stream | None" = None
 
-    def __init__(
-        self,
-        receive: asgi.Receive,
-        send: asgi.Send,
-        limits: Limits,
-        headers: dict[str, str],
-        encode: Callable[[Outgoing], bytes],
-    ) -> None:
-        self.headers = headers
-        self._receive = receive
-        self._send = send
-        self._limits = limits
-        self._encode = encode
-        self._task = asyncio.current_task()
-        self._began = time.monotonic()
+    def small_body(self) -> bytes | None:
+        """What `body` would give, if it is small and has all arrived."""
+        send = self._send
+        body = send.whole_body(self._limits.request_bytes) if type(send) is Exchange else None
+        self._has_body = body is not None
+        return body
 
     async def body(self, length: str = "") -> bytes:
         limit = self._limits.request_bytes
@@ -118,7 +117,9 @@ class Reply:
     async def finish(self, status: int, message: Outgoing | None = None) -> None:
         """Send the last message. Once a stream has begun, `status` comes too late."""
         self._finishing = True
-        data = b"" if message is None else await flight.current().work(self._encode, message)
+        data, share, encode = b"", flight.current(), self._encode
+        if message is not None:
+            data = await share.work(encode, message) if share.size else encode(message)
         if self._stream:
             await self._stream.end(data and self.closing + framing.event(data))
             return
