@@ -12,9 +12,9 @@ from lockgate.protocol import wire
 from lockgate.store import Tx
 from lockgate.store.database import Connection, Row
 
-# With its body and its derived columns. They are made when it is handed in, so that a malformed
-# record fails its own caller and not a whole batch.
-Entry = tuple[Record, Body, Row]
+# With its body, its derived columns and its size. They are made when it is handed in, so that a
+# malformed record fails its own caller and not a whole batch.
+Entry = tuple[Record, Body, Row, int]
 
 
 def _summing(table: str) -> str:
@@ -66,9 +66,11 @@ class Appender:
         bounds = read_bounds(tx)
         name, sign, seal = writer.encode(), self._signer.mac, self._bodies.seal
         table, tally = [], _Tally()
-        for number, (record, body, derived) in enumerate(entries, bounds.last + 1):
+        for number, (record, body, derived, _) in enumerate(entries, bounds.last + 1):
             mac = sign(mac, name, number, body.signed)
-            table.append((number, writer, 1, *derived, mac, seal(writer, body)))
+            # sqlite3 binds a bytearray at once, but looks for an adapter for bytes.
+            sealed = bytearray(seal(writer, body))
+            table.append((number, writer, 1, *derived, bytearray(mac), sealed))
             tally.count(number, record, derived[1])
         bounds.last += len(entries)
 
@@ -87,7 +89,7 @@ class Appender:
         )
         if not waiting:
             return
-        calls = {record.call for record, _, _ in entries if record.outcome != rows.INTENT}
+        calls = {record.call for record, *_ in entries if record.outcome != rows.INTENT}
         codes = {self._columns.hash(call) for call in calls if call}
         if settled := [str(number) for intent, number in waiting if intent in codes]:
             sql.execute(f"UPDATE audit SET shown = 0 WHERE id IN ({','.join(settled)})")

@@ -137,7 +137,7 @@ class Writer:
 
     def _enter(self, record: Record) -> None:
         self._backlog.append(entry := self._entry(record))
-        self._backlog_bytes += entry[1].size
+        self._backlog_bytes += entry[3]
 
     def _count_as_dropped(self, record: Record) -> None:
         so_far = self._dropped or gaps.Gap(record.time, 0)
@@ -211,7 +211,8 @@ class Writer:
         if size > limit:
             record = rows.truncated(record, limit)
             body = self._bodies.of(record, self._retention)
-        return record, body, self._columns.of(record)
+            size = body.size
+        return record, body, self._columns.of(record), size
 
     async def _join(self, entry: Entry | None, also: Callable[[Tx], object] | None) -> None:
         if self._tasks[0].done():
@@ -278,7 +279,7 @@ class Writer:
         self.failing = self._warned = False
         del self._backlog[: len(batch)]
         self._written += len(batch)
-        self._backlog_bytes -= sum(body.size for _, body, _ in batch)
+        self._backlog_bytes -= sum(size for _, _, _, size in batch)
         for marker in noted:
             gaps.remove(marker.path)
         if self._dropped:
