@@ -14,11 +14,12 @@ from lockgate.protocol import raw
 _leftmost: Callable[[list[bytes]], Any]
 _overlapping: Callable[[list[bytes]], Any]
 if find_spec("ahocorasick_rs"):
-    from ahocorasick_rs import BytesAhoCorasick, MatchKind
+    from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
+    # Each signed-in user has one, and the default kind takes six times the memory.
+    _overlapping = partial(BytesAhoCorasick, implementation=Implementation.ContiguousNFA)
     # Only the leftmost kinds use vector instructions, and only the standard one finds overlaps.
-    _leftmost = partial(BytesAhoCorasick, matchkind=MatchKind.LeftmostFirst)
-    _overlapping = BytesAhoCorasick
+    _leftmost = partial(_overlapping, matchkind=MatchKind.LeftmostFirst)
 else:
     _leftmost = _overlapping = Alternation
 
@@ -54,9 +55,12 @@ class Finder:
         if not self._secrets:
             return False
         try:
-            return self._finds(self._first_or_escape, _encode(value))
+            data = _encode(value)
         except (TypeError, ValueError, OverflowError):  # Such as a lone surrogate.
             return True
+        if len(data) <= _WINDOW:
+            return bool(self._first_or_escape.find_matches_as_indexes(data))
+        return self._finds(self._first_or_escape, data)
 
     def may_be_in(self, data: bytes | Raw) -> bool:
         """Whether it holds a secret, or an escape of JSON that could be part of one."""

@@ -120,7 +120,7 @@ class Rechecks:
         """What one replica holds, another's connection must list again before it calls it."""
         for pooled in self.pool.connections.values():
             server = pooled.server
-            if not (server.entry.url and (seen := server.seen.get(pooled.owner))):
+            if not ((seen := server.seen.get(pooled.owner)) and seen.held and server.entry.url):
                 continue
             for key in seen.held.keys() & server.approved.keys():
                 pinned = server.approved[key]
