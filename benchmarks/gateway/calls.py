@@ -70,9 +70,12 @@ async def users(options):
     ):
         await crowd.call_once(alone, first)
         await crowd.call_once(crowded, everyone)
+        await crowd.pause()
         one, many = "The only user", f"The last of {USERS:,} users"
         costs = await compete({one: (alone, {}), many: (crowded, {})}, options.rounds)
+        resident = [it.process.memory_info().rss / 1e6 for it in (alone, crowded)]
     report("Signed in", costs)
+    print("Resident: {:.0f} MB with one user, and {:.0f} MB with all.\n".format(*resident))
     _verdicts(costs, [(many, one, "at most 1.1")])
 
 

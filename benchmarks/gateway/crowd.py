@@ -12,9 +12,11 @@ from dataclasses import replace
 from benchmarks.gateway import load, peers
 from lockgate.auth.keys import ApiKeys
 from lockgate.auth.logins.records import TOKENS, slot_of
+from lockgate.host.calls import readings
 from lockgate.host.core import Core
 
 _AT_ONCE = 16
+_SAVING_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -38,6 +40,11 @@ async def call_once(gateway, everyone):
             client.transport.close()
 
     await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
+
+
+async def pause():
+    """Until every run's reading is saved, or that would count as the cost of later calls."""
+    await asyncio.sleep(readings.PAUSE_SECONDS + _SAVING_SECONDS)
 
 
 async def _sign_in(count):

@@ -20,6 +20,7 @@ from tests.support import processes
 MB = 1_000_000
 _TURN_BYTES = 20 * MB
 _ROUNDS = 7
+_START_SECONDS = 4  # By then a new gateway has compiled the console's templates.
 _PACE_SECONDS = 0.01  # Between a bystander's calls.
 _REPEATS = 3  # Of a load, back to back.
 
@@ -63,6 +64,7 @@ async def sizes(options):
         peers.lockgate({"large": server}) as ours,
         peers.lockgate({"large": server}, peers.RELEASE) as released,
     ):
+        await asyncio.sleep(_START_SECONDS)
         for tool in ("text", "structured"):
             for size in (MB // 10, MB, 10 * MB):
                 _, *costs = [

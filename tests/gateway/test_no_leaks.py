@@ -115,7 +115,7 @@ async def test_no_marker_reaches_the_store_the_logs_the_lockfile_or_the_other_us
 async def test_no_marker_leaks_from_remembered_answers_the_index_or_webhooks(
     project, fake, store_url, request, monkeypatch
 ):
-    monkeypatch.setattr(readings, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(readings, "PAUSE_SECONDS", 0)
     pick = random.Random(14)
     configured = markers(pick, ("variable", "hook")) | {"amount": "73914062"}
     own = {user: markers(pick, ("value", "address", "folder", "result")) for user in USERS}

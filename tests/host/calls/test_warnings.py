@@ -340,7 +340,7 @@ async def test_large_and_structured_results_reach_the_index(tmp_path, project, r
 
 
 async def test_the_index_is_bounded_and_holds_no_text(project, host, monkeypatch):
-    monkeypatch.setattr(readings, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(readings, "PAUSE_SECONDS", 0)
     core = host._core
     async with running(host) as ask:
         await ask("mail_send", "remember_any", to=BOB)

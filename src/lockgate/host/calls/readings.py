@@ -31,7 +31,7 @@ from lockgate.store import Tx
 
 T = TypeVar("T")
 
-_PAUSE_SECONDS = 30
+PAUSE_SECONDS = 30
 _SWEEP_SECONDS = 2
 _NOTICE_SECONDS = 0.25  # How long a result waits for a slow store.
 _POLL_SECONDS = 0.01
@@ -145,7 +145,7 @@ class Readings:
 
     async def sweep(self) -> None:
         """Save the runs that have paused, and those that hold too much."""
-        paused, excess = time.monotonic() - _PAUSE_SECONDS, self._aside_size - INDEX_BYTES // 2
+        paused, excess = time.monotonic() - PAUSE_SECONDS, self._aside_size - INDEX_BYTES // 2
         due = []
         for it in self._holding.values():
             if excess > 0 or it.used < paused or self._is_full(it):
