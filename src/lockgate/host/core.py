@@ -94,7 +94,7 @@ class Core:
         self._maintenance = Maintenance(
             *base, pool, resources, runs, listeners, signed, *following, lambda: self.sources
         )
-        router, listings = Router(servers, resources), Listings(*base, pool, resources)
+        router, listings = Router(resources), Listings(*base, pool, resources)
         self._answering = router, pipeline, listings
         tracer = telemetry.tracer()
         self.dispatcher = Dispatcher(

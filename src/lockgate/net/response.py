@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from msgspec import Struct
+
 from lockgate.config.limits import SMALL_MESSAGE_BYTES
 from lockgate.net import flight
 from lockgate.protocol.errors import ServerError
@@ -24,22 +26,21 @@ class Source(Protocol):
     def abort(self) -> None: ...
 
 
-class Response:
+class Response(Struct, eq=False):
     """Read it to the end, or `close` it."""
 
-    def __init__(self, source: Source, endpoint: str, started: asyncio.Future[None]) -> None:
-        self.started = started  # Done once the headers have come, or cannot.
-        self.headers: dict[str, str] = {}  # In lower case; repeated ones joined by commas.
-        self.cookies: list[str] = []  # Set-Cookie headers, which cannot be joined.
-        self.status = 0
-        self._source: Source | None = source
-        self._error: ServerError | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._inflater: zlib._Decompress | None = None
-        self._release_timer: asyncio.TimerHandle | None = None
-        self._buffered = 0
-        self._endpoint = endpoint
-        self._pieces: list[bytes] = []
+    _source: Source | None
+    _endpoint: str
+    started: asyncio.Future[None]  # Done once the headers have come, or cannot.
+    headers: dict[str, str] = {}  # In lower case; repeated ones joined by commas.
+    cookies: list[str] = []  # Set-Cookie headers, which cannot be joined.
+    status: int = 0
+    _error: ServerError | None = None
+    _waiter: asyncio.Future[None] | None = None
+    _inflater: "zlib._Decompress | None" = None
+    _release_timer: asyncio.TimerHandle | None = None
+    _buffered: int = 0
+    _pieces: list[bytes] = []
 
     def whole(self, max_bytes: int) -> bytes | None:
         """The rest of the body, if it is small and all here."""

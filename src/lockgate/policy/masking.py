@@ -99,6 +99,10 @@ class Masker:
 
     # Results
 
+    def is_clean(self, value: Any) -> bool:
+        """A quick test that no secret is in it, weak or strong. It would copy raw JSON whole."""
+        return not self._known.may_hold(value)
+
     def result(self, value: Any) -> Any:
         """A JSON value without the long, random secrets: the very same object if it holds none."""
         strong = self._strong

@@ -58,7 +58,8 @@ class Multiplexer:
         try:
             if send and call.outcome is None:
                 message = messages.request(call.id, call.method, call.params)
-                body = await call.share.work(channel.encode, message)
+                share, encode = call.share, channel.encode
+                body = await share.work(encode, message) if share.size else encode(message)
                 if call.outcome is None:
                     await channel.transport.send(call, body)
             while call.outcome is None and not call.questions:

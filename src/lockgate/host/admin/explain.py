@@ -90,7 +90,7 @@ class Explainer:
         call, name, now = Call(request, Record(kind="call")), secrets.token_hex(8), time.time()
         call.run, call.round = Run(name, name, 0, now, now), FIRST_ROUND
         call.catalog = self.inventory.catalog(caller)
-        call.route = await self.router.found_tool(request)
+        call.route = self.router.found_tool(request, call.catalog)
         item = call.route.item
         assert item
         found.steps += _describe_tool(item)

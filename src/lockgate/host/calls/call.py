@@ -14,6 +14,7 @@ from lockgate.host.inventory.catalog import Catalog, Item
 from lockgate.host.inventory.server import Server
 from lockgate.host.request import Refusal, Request
 from lockgate.model.record import Record
+from lockgate.net import flight
 from lockgate.policy.origins import Source
 from lockgate.policy.permissions import Permissions
 from lockgate.protocol.wire import Json
@@ -88,6 +89,7 @@ class Call:
     def __init__(self, request: Request, record: Record) -> None:
         self.request = request
         self.record = record
+        self.share = flight.current()
         self.started = time.perf_counter()
         self.stage = Stage.ROUTING
         self.consent = ""  # How it was given.

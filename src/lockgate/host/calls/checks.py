@@ -5,12 +5,11 @@ import time
 from dataclasses import dataclass
 
 from lockgate.host.calls import rules
-from lockgate.host.calls.call import Call
+from lockgate.host.calls.call import FIRST_ROUND, Call
 from lockgate.host.calls.schema_checks import TOO_COSTLY, SchemaChecks
 from lockgate.host.inventory.catalog import Item
 from lockgate.host.request import Refusal
 from lockgate.host.runtime import Runtime
-from lockgate.net import flight
 from lockgate.policy import rate
 from lockgate.policy.schemas import TooCostly
 from lockgate.protocol import headers
@@ -26,9 +25,7 @@ class Checks:
         self._limiter = rate.Limiter()
         self.rules = rules.Rules(self.schema_checks)
 
-    async def run(self, call: Call, *, counted: bool) -> None:
-        """Raises the first refusal. `counted`: an earlier attempt has used up the rate."""
-        await self.judge(call, counted=counted)
+    async def ask_addons(self, call: Call) -> None:
         if (addons := self.runtime.addons).see_calls:
             caller, route = call.request.caller, call.route
             call.hooks = addons.for_call(
@@ -39,8 +36,9 @@ class Checks:
         call.addon_reason = call.addon_reason or call.round.addon_reason
 
     async def judge(self, call: Call, *, counted: bool) -> None:
-        """Lockgate's own checks. If the call is `counted`, they change nothing but the call."""
-        await flight.current().work(self._mask, call)
+        """Lockgate's own checks. If an earlier attempt has `counted` against the rates, they
+        change nothing but the call."""
+        await call.share.work(self._mask, call) if call.share.size else self._mask(call)
         item = call.route.item
         if item and (item.param_headers or item.server.entry.strict_input):
             await self._arguments(call, item)
@@ -99,7 +97,7 @@ class Checks:
 
     def _rate(self, call: Call) -> None:
         round, route, caller = call.round, call.route, call.request.caller
-        if round.works_once or round.connection_id:
+        if round is not FIRST_ROUND and (round.works_once or round.connection_id):
             return  # Counted when it began, and this state works once.
         limits = []
         if everything := self.runtime.config.settings.gateway.rate:

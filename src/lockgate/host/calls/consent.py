@@ -18,14 +18,13 @@ from msgspec.structs import replace
 from lockgate.host.calls import approvals, rounds
 from lockgate.host.calls.approvals import APPROVALS, Approval
 from lockgate.host.calls.assessment import Assessment
-from lockgate.host.calls.call import Call
+from lockgate.host.calls.call import FIRST_ROUND, Call
 from lockgate.host.calls.runs import Runs
 from lockgate.host.calls.sending import NO_COMPLETIONS
 from lockgate.host.inventory.inventory import Inventory
 from lockgate.host.pins.notices import Notices
 from lockgate.host.request import CONSENT_KEY, Refusal, Request
 from lockgate.host.runtime import Runtime
-from lockgate.net import flight
 from lockgate.policy import forms, provenance
 from lockgate.protocol import questions, wire
 from lockgate.protocol.text import command
@@ -45,12 +44,15 @@ class Consent:
 
     async def require(self, call: Call) -> Json | None:
         """None if the call may go on, or else the question to ask. Raises Refusal."""
-        round, route = call.round, call.route
-        agent = self.inventory.catalog(call.request.caller).agent_for(route.server, route.item)
-        mode = "out_of_band" if call.approvers else agent.consent
+        round, route, share = call.round, call.route, call.share
         objection = ""
         if "egress" in route.permissions.labels and not round.sent:
             objection = await self.runs.objection(call.run, route.server.key)
+        free = await share.work(_is_free, call) if share.size else _is_free(call)
+        if free and round is FIRST_ROUND and not (objection or call.addon_reason):
+            return None
+        agent = self.inventory.catalog(call.request.caller).agent_for(route.server, route.item)
+        mode = "out_of_band" if call.approvers else agent.consent
         # If both object, one question gives both reasons.
         reason = f"{call.addon_reason} {objection}".strip()
         same_question = round.addon_reason == call.addon_reason
@@ -63,7 +65,7 @@ class Consent:
         asked = round.asked == "flow" or (round.asked == "consent" and not objection)
         answer = _answer(call) if asked and same_question and mode != "out_of_band" else None
         editor = mode == "editor" and call.request.via_editor and route.permissions.editor_decides
-        if not (reason or answer) and await flight.current().work(_is_free, call):
+        if free and not (reason or answer):
             return None
         if call.request.method == "completion/complete" and (reason or not editor):
             return NO_COMPLETIONS  # They fire on each keystroke, so return none instead of asking.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from lockgate.host.calls import failures, refused_hosts, results, rounds, signin
-from lockgate.host.calls.call import Call, Outdated, Stage
+from lockgate.host.calls.call import Call, Outdated, Route, Stage
 from lockgate.host.calls.checks import Checks
 from lockgate.host.calls.consent import Consent
 from lockgate.host.calls.recorder import Recorder
@@ -24,7 +24,6 @@ from lockgate.host.connections.pooled import PooledConnection
 from lockgate.host.inventory.inventory import Inventory
 from lockgate.host.request import Request
 from lockgate.host.runtime import Runtime
-from lockgate.net import flight
 from lockgate.protocol.errors import LockgateError, NeedsLogin, RpcError, ServerError
 from lockgate.protocol.wire import Json
 
@@ -60,16 +59,19 @@ class Pipeline:
 
     async def _run(self, call: Call, find: FindRoute, again: bool) -> Json:
         request, runtime, step = call.request, self.runtime, self.runtime.turns.step
+        share = call.share
 
         # 1. Route: find the server and the approved definition in the caller's own catalog.
         call.run = await self.runs.of(request.caller, call.record.time)
         call.record.run, call.catalog = call.run.id, self.inventory.catalog(request.caller)
-        call.route = route = await find(request)
+        found = find(request, call.catalog)
+        call.route = route = found if isinstance(found, Route) else await found
         if request.caller.agents:
             caller = call.catalog.caller_for(request.caller, route.server, route.item)
             call.request = request = replace(request, caller=caller)
             call.record.agent = caller.agent
-        await flight.current().work(self.recorder.describe, call)
+        describe = self.recorder.describe
+        await share.work(describe, call) if share.size else describe(call)
 
         # 2. Check: the trust state and scopes, then the arguments, rates and addons.
         await step()
@@ -77,7 +79,9 @@ class Pipeline:
         call.round = rounds.unseal(runtime, request, call.route)
         if call.round.replica not in ("", runtime.store.id):
             return await self._hand_over(call)
-        await self.checks.run(call, counted=again)
+        await self.checks.judge(call, counted=again)
+        if runtime.addons.see_calls or call.round.addon_reason:
+            await self.checks.ask_addons(call)
 
         try:
             # 3. Verify: the server must still list the definition that was approved.
@@ -120,7 +124,8 @@ class Pipeline:
                 # The first result of a legacy task only names the task.
                 is_tool = request.method == "tools/call" and "task" not in route.params
                 tool = route.item if is_tool else None
-                result = refused_hosts.in_result(call, pooled, result)
+                if pooled.egress:
+                    result = refused_hosts.in_result(call, pooled, result)
                 result = await self.results.complete(
                     request, route.server, tool, result, call.record, call.hooks
                 )

@@ -49,13 +49,17 @@ class Results:
     ) -> Json:
         """A finished result as its caller gets it, whether it came at once or from a task."""
         share, config = flight.current(), self.runtime.config
-        result = await share.work(self.cleaned, result)
+        # One search spares most results both maskings, the caller's and the log's.
+        clean = not (share.size or hooks) and self.runtime.masker.is_clean(result)
+        result = _without_our_keys(result) if clean else await share.work(self.cleaned, result)
         if tool and tool.approved.definition.get("outputSchema") is not None:
             await self._check_output(request, tool, result)
         self.resources.links.note(request.caller, server, result)
         if hooks:  # After the links are noted: one that an addon adds must open nothing.
             result = await hooks.result(result, self.cleaned)
-        if config.settings.audit.results:
+        if config.settings.audit.results and clean:
+            record.result = shaping.for_log(result, config.limits.audit_result_bytes)
+        elif config.settings.audit.results:
             record.result = await share.work(self._for_log, result)
         if tool and self.inventory.catalog(request.caller).text_only:
             return await share.work(shaping.as_text, result, config.limits.result_text_bytes)
@@ -63,13 +67,7 @@ class Results:
 
     def cleaned(self, result: Json) -> Json:
         """With secrets masked, and without the `_meta` keys that only Lockgate may set."""
-        if "_meta" in result:
-            result = dict(result)
-            meta = as_object(result.pop("_meta")).items()
-            kept = {k: v for k, v in meta if k != SERVER_INFO_KEY and not k.startswith("lockgate/")}
-            if kept:
-                result["_meta"] = kept
-        masked: Json = self.runtime.masker.result(result)
+        masked: Json = self.runtime.masker.result(_without_our_keys(result))
         if masked.get("isError") is True:
             said = masked.keys() & {"content", "structuredContent"}
             return masked | {name: self.runtime.masker.failed_result(masked[name]) for name in said}
@@ -131,6 +129,16 @@ class Results:
             raise misbehaved("invalid_output", problem)
         item.output_warned = True
         log.warning("%s", one_line(problem))
+
+
+def _without_our_keys(result: Json) -> Json:
+    if "_meta" not in result:
+        return result
+    result = dict(result)
+    meta = as_object(result.pop("_meta")).items()
+    if kept := {k: v for k, v in meta if k != SERVER_INFO_KEY and not k.startswith("lockgate/")}:
+        result["_meta"] = kept
+    return result
 
 
 def attributed(server: Server, requests: Any) -> Any:

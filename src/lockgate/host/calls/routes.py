@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from lockgate.host.calls.call import Route
 from lockgate.host.inventory.catalog import NEEDS_TASK, Catalog, Item
-from lockgate.host.inventory.inventory import Inventory
 from lockgate.host.request import Refusal, Request
 from lockgate.host.resources.resources import Resources
 from lockgate.model.caller import Caller
@@ -23,12 +22,11 @@ from lockgate.protocol.wire import Json, as_object
 _NOT_RELAYED = frozenset(("requestState", "inputResponses", "task"))
 
 
-FindRoute = Callable[[Request], Awaitable[Route]]
+FindRoute = Callable[[Request, Catalog], Route | Awaitable[Route]]
 
 
 @dataclass(eq=False)
 class Router:
-    inventory: Inventory
     resources: Resources
 
     def __post_init__(self) -> None:
@@ -39,34 +37,29 @@ class Router:
             "completion/complete": self.completion,
         }
 
-    async def tool(self, request: Request) -> Route:
-        catalog, name = self.inventory.catalog(request.caller), field(request.params, "name", str)
+    def tool(self, request: Request, catalog: Catalog) -> Route:
+        name = field(request.params, "name", str)
         if (page := as_object(request.params.get("_meta")).get(apps.PAGE_KEY)) is not None:
             meta = {key: it for key, it in request.params["_meta"].items() if key != apps.PAGE_KEY}
             request = replace(request, params=request.params | {"_meta": meta})
             return self._to_tool(request, catalog, _of_page(catalog, page, name))
         # A client sends its pages' calls like any other, and under the tools' own names.
         if not (request.via_editor or apps.shows_pages(request.capabilities)):
-            return await self.found_tool(request)
-        item = catalog.tools.get(name) or self._by_alias(request.caller, name)
+            return self.found_tool(request, catalog)
+        item = catalog.tools.get(name) or self._by_alias(request.caller, catalog, name)
         return self._to_tool(request, catalog, item)
 
-    async def found_tool(self, request: Request) -> Route:
+    def found_tool(self, request: Request, catalog: Catalog) -> Route:
         """A call that is known to be a model's, which may not use the tools that are for pages."""
-        catalog = self.inventory.catalog(request.caller)
         item = catalog.tools.get(field(request.params, "name", str))
         return self._to_tool(request, catalog, item if item and item.for_model else None)
 
-    async def prompt(self, request: Request) -> Route:
-        item = _find(
-            self.inventory.catalog(request.caller).prompts,
-            "prompt",
-            field(request.params, "name", str),
-        )
+    def prompt(self, request: Request, catalog: Catalog) -> Route:
+        item = _find(catalog.prompts, "prompt", field(request.params, "name", str))
         field(request.params, "arguments", dict, required=False)
         return _to(item, _params(request, name=item.name))
 
-    async def resource(self, request: Request) -> Route:
+    async def resource(self, request: Request, _: Catalog) -> Route:
         place = await self.resources.locate(request.caller, field(request.params, "uri", str))
         return Route(
             server=place.server,
@@ -76,11 +69,11 @@ class Router:
             item=place.template,
         )
 
-    async def completion(self, request: Request) -> Route:
+    def completion(self, request: Request, catalog: Catalog) -> Route:
         ref, caller = field(request.params, "ref", dict), request.caller
         field(request.params, "argument", dict)
         if ref.get("type") == "ref/prompt":
-            item = _find(self.inventory.catalog(caller).prompts, "prompt", field(ref, "name", str))
+            item = _find(catalog.prompts, "prompt", field(ref, "name", str))
             return _to(item, _params(request, ref={**ref, "name": item.name}))
         if ref.get("type") == "ref/resource":
             item = _find(
@@ -89,9 +82,9 @@ class Router:
             return _to(item, _params(request, ref={**ref, "uri": item.name}))
         raise RpcError(INVALID_PARAMS, '"ref.type" must be "ref/prompt" or "ref/resource"')
 
-    async def other(self, request: Request) -> Route:
+    def other(self, request: Request, catalog: Catalog) -> Route:
         """A method that Lockgate does not know, for the one server of `lockgate wrap`."""
-        (server,) = self.inventory.catalog(request.caller).servers
+        (server,) = catalog.servers
         rights = permissions.of_read(
             server.entry, "trusted" if server.state == "trusted" else "restricted"
         )
@@ -100,8 +93,7 @@ class Router:
             server=server, name=request.method, params=_params(request), permissions=rights
         )
 
-    def _by_alias(self, caller: Caller, name: str) -> Item | None:
-        catalog = self.inventory.catalog(caller)
+    def _by_alias(self, caller: Caller, catalog: Catalog, name: str) -> Item | None:
         items = [it for it in catalog.aliases.get(name, ()) if caller.holds(it.permissions.scopes)]
         if len(items) > 1 and (server := self.resources.opened.among(caller, items)):
             items = [item for item in items if item.server is server]
