@@ -67,6 +67,9 @@ def _uris(result: Json) -> list[str]:
     blocks = result.get("content")
     if type(messages := result.get("messages")) is list:
         blocks = [message.get("content") for message in wire.objects(messages)]
-    links = (it for it in wire.objects(blocks) if it.get("type") in ("resource_link", "resource"))
-    named = (wire.as_object(it.get("resource", it)).get("uri") for it in links)
-    return [uri for uri in named if type(uri) is str]
+    found: list[str] = []
+    for block in wire.as_list(blocks):
+        if type(block) is dict and block.get("type") in ("resource_link", "resource"):
+            uri = wire.as_object(block.get("resource", block)).get("uri")
+            found += [uri] if type(uri) is str else []
+    return found
