@@ -20,12 +20,17 @@ from lockgate.trust import runners
 from tests.support import real
 
 
-async def fetch(installer, command, cutoff):
+async def fetch(command, cutoff):
+    installer = Installer(real.SERVERS / "packages", "warm")
     declared = Declared("server", Entry(command=command[0]), "", "user")
     job = Job(Target(declared=declared), runners.parse(command), Limits().install_seconds)
     tree = (await installer.resolve(job, cutoff)).tree
     await installer.ensure(job, tree)
     installer.copies.hold(tree.digest)
+
+
+async def fetch_all(cutoff):
+    await asyncio.gather(*(fetch(command, cutoff) for command in real.every_package()))
 
 
 def main():
@@ -35,8 +40,7 @@ def main():
     os.environ |= {"npm_config_cache": str(npm), "UV_CACHE_DIR": str(uv)}
     os.environ["UV_PYTHON_PREFERENCE"] = "only-system"  # A test's home has no other Python.
     os.environ["PATH"] = os.pathsep.join([*real.interpreters(), os.environ["PATH"]])
-    for command in real.every_package():
-        asyncio.run(fetch(Installer(real.SERVERS / "packages", "warm"), command, cutoff))
+    asyncio.run(fetch_all(cutoff))
     registry = subprocess.check_output(["npm", "config", "get", "registry"], text=True).strip()
     (real.SERVERS / "npmrc").write_text(f"registry={registry}\ncache={npm}\nbefore={date}\n")
     index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
