@@ -3,24 +3,30 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The tests start Lockgate hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
+PIP ?= $(BIN)/python -m pip
 NPM_INSTALL := npm install --no-package-lock --no-audit --no-fund
 # What mcp-proxy runs on in `make bench`.
 NODES ?= .cache/node-24/bin/node .cache/node-newest/bin/node
 
-.PHONY: serve test test-editors test-servers lint wheels docs bench bench-wrap bench-locked \
-	bench-injection constraints
+.PHONY: serve test test-editors test-servers test-real lint wheels docs bench bench-wrap \
+	bench-locked bench-injection constraints
 
 serve: $(VENV)/.installed
 	$(BIN)/lockgate serve $(ARGS)
 
+# These tests often wait, so it takes three workers to keep two cores busy.
 test: $(VENV)/.installed-dev tests/node/node_modules .cache/huggingface
-	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/editors --ignore tests/differential $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/editors --ignore tests/differential $(ARGS)
 
 test-editors: $(VENV)/.installed-dev .cache/editors/.installed .cache/servers/.installed
 	.ci/offline $(BIN)/pytest -n 2 --dist loadgroup tests/editors $(ARGS)
 
 test-servers: $(VENV)/.installed-dev .cache/servers/.installed
 	.ci/offline $(BIN)/pytest -n 2 --dist loadgroup tests/differential $(ARGS)
+
+# In one run, the servers' short tests fill the time until the last editor is done.
+test-real: $(VENV)/.installed-dev .cache/editors/.installed .cache/servers/.installed
+	.ci/offline $(BIN)/pytest -n 2 --dist loadgroup tests/editors tests/differential $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -36,7 +42,7 @@ docs: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.docs.reference
 
 bench: $(VENV)/.installed-dev tests/node/node_modules $(NODES)
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[bench]'
+	$(PIP) install -q -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks.gateway $(NODES:%=--node %) $(ARGS)
 
 bench-wrap: $(VENV)/.installed-dev .cache/servers/.installed
@@ -56,11 +62,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	$(PIP) install -q -c constraints.txt -e .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	$(PIP) install -q -c constraints.txt -e '.[dev]'
 	touch $@
 
 # Without npm, the tests that need these programs skip and say so.
