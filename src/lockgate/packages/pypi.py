@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from lockgate.model.code import Package, Tree
-from lockgate.packages import copies, settings, startup_files, tools
+from lockgate.packages import copies, entry_points, settings, startup_files, tools
 from lockgate.packages.copies import Script
 from lockgate.packages.tools import Done, Job, Resolved
 from lockgate.protocol.errors import TrustError
@@ -85,6 +85,8 @@ async def install(job: Job, tree: Tree, folder: Path) -> tuple[Script, ...]:
     if site.resolve() != site:
         raise job.not_lockable("a build moved its files out of Lockgate's folder")
     scripts = startup_files.disarm(site, tree, from_uv)
+    if uv.is_cpython:
+        entry_points.quicken(uv.python.parent)
     # Python cannot add its bytecode to a read-only copy later. Some packages hold broken files.
     command = [str(python), "-I", "-S", "-m", "compileall", "-qq", str(site)]
     await (job.run_confined(command, folder, {}) if tree.builds else job.run(command, folder))
@@ -108,6 +110,7 @@ class _Uv:
         self._real_python = self.python.resolve()
         facts = (folder / "venv" / "pyvenv.cfg").read_text("utf-8")
         self.version: str = re.findall(r"version_info = (\d+\.\d+)", facts)[0]
+        self.is_cpython = "implementation = CPython" in facts
 
     @classmethod
     async def create(cls, job: Job, folder: Path, builds: Sequence[str], oldest: str) -> "_Uv":
