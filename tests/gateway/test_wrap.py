@@ -215,6 +215,8 @@ def test_a_server_does_not_wait_for_what_only_calls_need():
     code = "import sys, lockgate.cli.wrap_start; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     later = {"lockgate.gateway", "lockgate.host.calls", "lockgate.policy.forms", "psutil"}
+    later |= {"lockgate.addons", "lockgate.audit", "lockgate.auth.logins"}
+    later |= {"lockgate.host.inventory.catalog", "lockgate.host.inventory.lockfile"}
     assert "lockgate.host.base" in loaded and later.isdisjoint(loaded)
 
 

@@ -27,7 +27,6 @@ from lockgate.discovery.configs import EditorFile, Table
 from lockgate.discovery.editors import Editor, Keys
 from lockgate.discovery.launcher import launcher
 from lockgate.discovery.obstacles import Obstacles
-from lockgate.discovery.official import reason
 from lockgate.discovery.planning import Planned, Planner
 from lockgate.discovery.receipts import Change, EditorDraft, Rule
 from lockgate.host.core import Core
@@ -36,7 +35,7 @@ from lockgate.host.inventory.server import Server
 from lockgate.model.secrets import hide_in_command
 from lockgate.model.server import Declared, Launch
 from lockgate.protocol.errors import ConfigError
-from lockgate.protocol.text import command, one_line
+from lockgate.protocol.text import command, one_line, reason
 from lockgate.protocol.wire import Json
 from lockgate.store import SECRETS
 

@@ -18,10 +18,10 @@ from msgspec import Struct
 from lockgate.config.limits import LINE_CHARACTERS
 from lockgate.config.variables import escape, templates
 from lockgate.discovery.editors import Editor
-from lockgate.discovery.official import reason
 from lockgate.model.candidate import Candidate, Input, Source, input_name, inputs_in, placeholder
 from lockgate.model.entry import Entry, OAuth, ToolRule, TransportChoice
 from lockgate.model.secrets import looks_secret
+from lockgate.protocol.text import reason
 from lockgate.protocol.wire import Json, as_list
 
 Scalar = str | bool | int | float | None

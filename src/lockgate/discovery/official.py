@@ -10,6 +10,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from lockgate.protocol.errors import ServerError
+from lockgate.protocol.text import reason
 from lockgate.protocol.versions import CARD_SCHEMA
 
 CARD_TYPE = "application/mcp-server-card+json"
@@ -149,10 +150,6 @@ def check(document: Any, kind: type[T], place: str) -> T:
         return msgspec.convert(document, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise malformed(place, reason(error)) from None
-
-
-def reason(error: Exception) -> str:
-    return str(error).replace(" - at `$.", " at `")
 
 
 def malformed(place: str, problem: str) -> ServerError:

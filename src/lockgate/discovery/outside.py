@@ -10,9 +10,9 @@ from lockgate.config.files import Config
 from lockgate.discovery import configs, editors
 from lockgate.discovery.editors import Editor
 from lockgate.discovery.obstacles import Obstacles
-from lockgate.discovery.official import reason
 from lockgate.discovery.planning import Planner
 from lockgate.protocol.errors import LockgateError
+from lockgate.protocol.text import reason
 
 
 class Outside(Struct, frozen=True):

@@ -6,8 +6,8 @@ import the rest meanwhile.
 
 import contextlib
 from collections.abc import AsyncIterator, Iterable
+from typing import TYPE_CHECKING
 
-from lockgate.addons import Addon
 from lockgate.host.connections.connector import Connector
 from lockgate.host.connections.refusals import Refusals
 from lockgate.host.inventory.entry_files import EntryFiles
@@ -17,6 +17,9 @@ from lockgate.host.reloading import ConfigFiles
 from lockgate.host.runtime import Runtime
 from lockgate.protocol.wire import Trace
 from lockgate.store import Store
+
+if TYPE_CHECKING:
+    from lockgate.addons import Addon
 
 
 class Base:
@@ -40,7 +43,7 @@ class Base:
         serving: bool = False,
         trace: Trace | None = None,
         agent: str | None = None,
-        addons: Iterable[Addon] = (),
+        addons: "Iterable[Addon]" = (),
     ) -> AsyncIterator["Base"]:
         loaded, lock = files.read()
         async with contextlib.AsyncExitStack() as stack:
@@ -49,8 +52,10 @@ class Base:
             runtime = Runtime(loaded, store, trace, addons)
             stack.push_async_callback(runtime.addons.close)  # After the last record is stored.
             base = cls(runtime, Inventory(runtime, lock, agent), files, serving=serving)
-            for part in (runtime.audit, runtime.net, runtime.logins, runtime.background):
-                stack.push_async_callback(part.close)
+            stack.push_async_callback(lambda: runtime.audit.close())
+            stack.push_async_callback(runtime.net.close)
+            stack.push_async_callback(lambda: runtime.logins.close())
+            stack.push_async_callback(runtime.background.close)
             stack.callback(base.connector.early.stop)
             stack.callback(base.servers.subscribe())
             stack.callback(runtime.users.subscribe())

@@ -63,6 +63,7 @@ class Core:
     def __init__(self, lower: Base) -> None:
         """From the bottom up: each part gets only those before it."""
         self.runtime, self.servers = runtime, servers = base = lower.runtime, lower.servers
+        servers.follow(runtime.logins)
         self.notices = notices = lower.notices
         self.pins = pins = PinWriter(*base)
         self.signatures = signatures = Signatures(runtime, pins)

@@ -5,17 +5,21 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lockgate.config import files
 from lockgate.config.files import Config
 from lockgate.host.inventory.inventory import Inventory
-from lockgate.host.inventory.lockfile import Lock
 from lockgate.host.runtime import Runtime
 from lockgate.model.record import Record
 from lockgate.model.server import Failure
 from lockgate.protocol.errors import ConfigError, LockgateError
 from lockgate.protocol.text import one_line
 from lockgate.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from lockgate.host.inventory.lockfile import Lock
+
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +37,15 @@ class ConfigFiles:
         # Taken before the first reading, so that no edit goes unnoticed.
         self._applied = self._last_seen = files.stamp(explicit, folder)
 
-    def read(self) -> tuple[Config, Lock | None]:
+    def read(self) -> "tuple[Config, Lock | None]":
         config = files.load(self._explicit, self._folder)
         if self._extend:
             config = self._extend(config)
-        return config, Lock(config) if self._locked else None
+        if not self._locked:
+            return config, None
+        from lockgate.host.inventory.lockfile import Lock
+
+        return config, Lock(config)
 
     def were_edited(self) -> bool:
         before, self._last_seen = self._last_seen, files.stamp(self._explicit, self._folder)

@@ -4,13 +4,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lockgate.addons import Addon
-from lockgate.audit import AuditLog
-from lockgate.auth.logins import Logins
 from lockgate.config.files import Config, data_folder
 from lockgate.host.addons.chain import Addons
 from lockgate.host.background import Background
-from lockgate.host.sign_ins import SignIns
 from lockgate.host.signals import Signal
 from lockgate.host.turns import Turns
 from lockgate.host.users import Users
@@ -22,14 +18,18 @@ from lockgate.protocol.wire import Trace
 from lockgate.store import Store
 
 if TYPE_CHECKING:
+    from lockgate.addons import Addon
+    from lockgate.audit import AuditLog
     from lockgate.auth.exchanges import Exchanges
     from lockgate.auth.forwarding import Forwarder
+    from lockgate.auth.logins import Logins
     from lockgate.discovery.manifests import Manifests
+    from lockgate.host.sign_ins import SignIns
 
 
 class Runtime:
     def __init__(
-        self, config: Config, store: Store, trace: Trace | None, addons: Iterable[Addon] = ()
+        self, config: Config, store: Store, trace: Trace | None, addons: "Iterable[Addon]" = ()
     ) -> None:
         # First: if one cannot be loaded, nothing has been started.
         self.addons = Addons(config, lambda: self.masker, addons)
@@ -39,13 +39,10 @@ class Runtime:
         self.net = Net(config.rules, config.limits)
         self.flight = Flight(config.limits)
         self.turns = Turns()
-        self.audit = AuditLog(store, config, self.addons.stored)
-        self.logins = Logins(store, self.net, self.audit, config.limits)
         self.installer = Installer(data_folder() / "packages", store.digest(b"packages")[:16])
         self.background = Background()
         self.spawn = self.background.spawn
         self.users = Users(store, self.background)
-        self.sign_ins = SignIns(self.audit, self.background)
         self.masker = Masker()  # The inventory replaces it whenever the secrets change.
         self.own_url: str | None = None  # Where this process listens.
         self.configured: Signal[[]] = Signal()
@@ -53,6 +50,26 @@ class Runtime:
     @property
     def public_url(self) -> str | None:
         return self.config.settings.gateway.public_url or self.own_url
+
+    # Imported on first use, which a server's start should not wait for.
+
+    @cached_property
+    def audit(self) -> "AuditLog":
+        from lockgate.audit import AuditLog
+
+        return AuditLog(self.store, self.config, self.addons.stored)
+
+    @cached_property
+    def logins(self) -> "Logins":
+        from lockgate.auth.logins import Logins
+
+        return Logins(self.store, self.net, self.audit, self.limits)
+
+    @cached_property
+    def sign_ins(self) -> "SignIns":
+        from lockgate.host.sign_ins import SignIns
+
+        return SignIns(self.audit, self.background)
 
     @cached_property
     def manifests(self) -> "Manifests":

@@ -35,6 +35,11 @@ def one_line(text: str) -> str:
     return visible(text).replace("\n", "<U+000A>").replace("\t", "<U+0009>")
 
 
+def reason(error: Exception) -> str:
+    """Why msgspec refused a value."""
+    return str(error).replace(" - at `$.", " at `")
+
+
 def suggestion(name: str, known: Collection[str]) -> str:
     """A question that offers the nearest name, if any. A server's prefix may have been left off."""
     import difflib

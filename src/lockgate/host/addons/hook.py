@@ -7,16 +7,20 @@ import logging
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from lockgate.addons.interface import Addon
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.text import one_line, visible
+
+if TYPE_CHECKING:
+    from lockgate.addons.interface import Addon
+
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+HOOKS = ("check", "result", "audit", "secret")
 _THREADS = 32  # For each plain hook. One that hangs keeps its thread.
 
 
@@ -26,7 +30,7 @@ class HookFailed(Exception):
 
 class Hook:
     def __init__(
-        self, addon: Addon, name: str, seconds: Callable[[], float], mask: Callable[[str], str]
+        self, addon: "Addon", name: str, seconds: Callable[[], float], mask: Callable[[str], str]
     ) -> None:
         self.addon = type(addon).__name__
         self._name = name

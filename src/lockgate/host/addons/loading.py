@@ -9,9 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from lockgate.addons.interface import Addon
+from lockgate.host.addons.hook import HOOKS
 from lockgate.protocol.errors import ConfigError
-
-HOOKS = ("check", "result", "audit", "secret")
 
 
 def load(entry: str | dict[str, Any], config_file: Path) -> Addon:

@@ -4,11 +4,10 @@ import asyncio
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from lockgate.auth.credentials import Credentials
 from lockgate.host.connections import refused_files
 from lockgate.host.connections.early import EarlyStart
-from lockgate.host.connections.pooled import PooledConnection
 from lockgate.host.inventory import confinement
 from lockgate.host.inventory.server import Server
 from lockgate.host.runtime import Runtime
@@ -25,6 +24,10 @@ from lockgate.upstream.egress import Egress
 from lockgate.upstream.multiplexer import Multiplexer
 from lockgate.upstream.stdio import StdioTransport
 
+if TYPE_CHECKING:
+    from lockgate.auth.credentials import Credentials
+    from lockgate.host.connections.pooled import PooledConnection
+
 
 @dataclass(eq=False)
 class Connector:
@@ -40,7 +43,7 @@ class Connector:
         owner: str,
         capabilities: Json,
         tls: tuple[str, ...],
-        pooled: PooledConnection | None = None,
+        pooled: "PooledConnection | None" = None,
         peer: Peer | None = None,
         *,
         code: Tree | None,
@@ -119,7 +122,7 @@ class Connector:
             lambda host: runtime.masker.text(own.text(host)),
         )
 
-    def _credentials(self, target: Callable[[], Target], owner: str) -> Credentials:
+    def _credentials(self, target: Callable[[], Target], owner: str) -> "Credentials":
         runtime, mask = self.runtime, self.runtime.masker.result_mask
         if target().entry.exchanges_tokens:
             return runtime.exchanges.credentials(target, owner, mask)

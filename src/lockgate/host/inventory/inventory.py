@@ -9,14 +9,11 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from lockgate.config.schema import Agent
 from lockgate.host.inventory import shadowing, unmatched, wrapped
 from lockgate.host.inventory.breaker import Breaker
-from lockgate.host.inventory.catalog import Catalog
-from lockgate.host.inventory.lockfile import Lock
-from lockgate.host.inventory.merged import MergedCatalog
 from lockgate.host.inventory.records import (
     AGENTS,
     DRIFT,
@@ -43,6 +40,12 @@ from lockgate.protocol.wire import Json
 from lockgate.store import RESYNC, SECRETS, Table, Tx
 from lockgate.upstream import Peer
 
+if TYPE_CHECKING:
+    from lockgate.auth.logins import Logins
+    from lockgate.host.inventory.catalog import Catalog
+    from lockgate.host.inventory.lockfile import Lock
+
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -54,7 +57,7 @@ class Inventory(Mapping[str, Server]):
     """By name, in the order of their names."""
 
     runtime: Runtime
-    lock: Lock | None  # Under --locked.
+    lock: "Lock | None"  # Under --locked.
     sole_agent: str | None  # If set, no server outside it is ever contacted.
 
     def __post_init__(self) -> None:
@@ -66,9 +69,7 @@ class Inventory(Mapping[str, Server]):
         self.default_agent: Agent | None = None  # For a caller who names none. None: all servers.
         self._catalogs: dict[tuple[_Agents, str], Catalog] = {}
         self._common: dict[_Agents, Catalog] = {}  # Those of LOCAL_USER, for each call to find.
-        logins = self.runtime.logins
-        logins.on_secrets = self._remask
-        logins.scopes_of, logins.pins_of = self._scopes_of, self._tls_of
+        self._logins: Logins | None = None
         self.agents: dict[str, Agent] = {}
         self.secrets: dict[str, str] = {}
         self._by_name: dict[str, Server] = {}
@@ -108,7 +109,7 @@ class Inventory(Mapping[str, Server]):
             remedy = f"The agents are: {', '.join(self.agents) or 'none'}."
             raise ConfigError("agent_unknown", f"There is no agent named {name}", remedy=remedy)
 
-    def catalog(self, caller: Caller) -> Catalog:
+    def catalog(self, caller: Caller) -> "Catalog":
         name = caller.agents or caller.agent
         if (common := self._common.get(name)) is None:
             common = self._common[name] = self._catalog(name, LOCAL_USER)
@@ -118,8 +119,11 @@ class Inventory(Mapping[str, Server]):
                     return self._catalog(name, caller.who)
         return common
 
-    def _catalog(self, name: _Agents, who: str) -> Catalog:
+    def _catalog(self, name: _Agents, who: str) -> "Catalog":
         if (catalog := self._catalogs.get((name, who))) is None:
+            from lockgate.host.inventory.catalog import Catalog
+            from lockgate.host.inventory.merged import MergedCatalog
+
             if isinstance(name, tuple):
                 parts = {one: self._catalog(one, who) for one in name}
                 catalog = MergedCatalog(self.values(), parts, self.runtime.rules, who)
@@ -203,6 +207,11 @@ class Inventory(Mapping[str, Server]):
             | dict.fromkeys(one, self._one_changed)
             | dict.fromkeys(everything, lambda _: self.outdated(None))
         )
+
+    def follow(self, logins: "Logins") -> None:
+        """Before any token is read: from now on they are masked."""
+        self._logins, logins.on_secrets = logins, self._remask
+        logins.scopes_of, logins.pins_of = self._scopes_of, self._tls_of
 
     async def embed(self, server: Server) -> None:
         if server.name in self._by_name and server.name not in self._embedded:
@@ -376,7 +385,7 @@ class Inventory(Mapping[str, Server]):
         hidden = shadowing.hidden_targets(self.values(), self.secrets)
         self.runtime.masker = Masker.of(
             (*(server.target for server in approved if server.target), *hidden),
-            tokens=self.runtime.logins.secrets,
+            tokens=self._logins.secrets if self._logins else (),
             keys=self.runtime.store.secrets,
             names=self.runtime.config.settings.audit.mask,
             tag=self.runtime.store.digest(b"mask")[:8],

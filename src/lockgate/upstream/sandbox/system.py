@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 
 from lockgate.config.limits import Limits
@@ -22,11 +23,17 @@ NAMESPACES = (
 FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin")
 _PROBE_SECONDS = 30
 _COUNTS_BY_NAMESPACE = (5, 14)  # An older Linux counts all of the user's processes.
+_probing = threading.Lock()
+
+
+def problem() -> str | None:
+    """Why there is no sandbox here, with the remedy."""
+    with _probing:  # A second thread waits for the first one's trial.
+        return _probe()
 
 
 @functools.cache
-def problem() -> str | None:
-    """Why there is no sandbox here, with the remedy."""
+def _probe() -> str | None:
     if sys.platform != "linux":
         return "a sandbox needs Linux. Run Lockgate in a Linux container or machine."
     if (program := _bubblewrap()) is None:
