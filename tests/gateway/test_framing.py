@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import random
 import socket
+import tracemalloc
 
 import h11
 import pytest
 
-from lockgate.gateway import asgi
+from lockgate.gateway import asgi, head
 from lockgate.gateway.clients import Clients
 from tests.support.processes import PATIENCE, eventually
 
@@ -126,6 +127,19 @@ async def test_requests_with_the_same_head_share_neither_length_nor_headers(site
         ([(b"content-length", b"2"), (b"host", b"a")], {"host": "a", "content-length": "2"}),
         bare,
     ]
+
+
+def test_short_heads_with_many_headers_do_not_stay_in_memory():
+    fields = [part for number in range(800) for part in (b"%x" % number, b"")]
+    texts = [head.SEPARATOR.join((b"GET", b"/%d" % number, *fields)) for number in range(20)]
+    tracemalloc.start()
+    try:
+        for text in texts:
+            assert len(head.read(text, "1.1").headers) == 800
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 5 * sum(map(len, texts))
 
 
 async def test_a_body_that_nobody_reads_is_no_request(site):

@@ -9,7 +9,8 @@ from msgspec import Struct
 from lockgate.gateway import asgi
 
 SEPARATOR = b"\0"  # The parser allows it in no part of a head.
-_KNOWN_BYTES = 4096  # A longer head is not kept.
+_KNOWN_BYTES = 4096  # A longer head is not kept,
+_KNOWN_FIELDS = 32  # nor one with more headers: each takes 200 bytes, however short it is.
 
 
 class Head(Struct, frozen=True):
@@ -21,7 +22,8 @@ class Head(Struct, frozen=True):
 
 def read(text: bytes, version: str) -> Head:
     """`text` joins the method, the target, and each header's name and value. Raises ValueError."""
-    return _known(text, version) if len(text) <= _KNOWN_BYTES else _parse(text, version)
+    small = len(text) <= _KNOWN_BYTES and text.count(SEPARATOR) // 2 <= _KNOWN_FIELDS
+    return _known(text, version) if small else _parse(text, version)
 
 
 def _parse(text: bytes, version: str) -> Head:
