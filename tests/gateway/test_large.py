@@ -47,6 +47,16 @@ async def logged(project, served):
     return [it for it in records if it["method"] == "tools/call"]
 
 
+async def test_a_large_result_that_comes_alone_is_no_event(serve, connect):
+    """The official Python client refuses an event of over 1 MiB, but not so much JSON."""
+    served, _ = await serve("json")
+    client, text = await connect(served, "legacy"), "x" * 600_000  # It comes back twice.
+    call = client.message("tools/call", {"name": "echo", "arguments": {"text": text}})
+    async with client.post(call) as response:
+        assert response.content_type == "application/json"
+        assert (await response.json())["result"]["content"] == [{"type": "text", "text": text}]
+
+
 @pytest.mark.parametrize(("transport", "era"), [*zip(TRANSPORTS, [*ERAS] * 2, strict=True)])
 async def test_a_large_result_is_not_decoded_but_masked_and_logged(
     project, serve, connect, monkeypatch, transport, era

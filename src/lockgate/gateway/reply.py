@@ -44,7 +44,7 @@ class Reply(Struct, eq=False):
     _began: float = field(default_factory=time.monotonic)
     user: str = ""  # Once the caller is known.
     may_stream: bool = True
-    opening: bytes = b""  # What a stream starts with. When set, even a lone result is streamed.
+    opening: bytes = b""  # What a stream starts with. When set, even a small lone result is one.
     closing: bytes = b""  # More fields for its last event.
     outlives_client: bool = False
     client_disconnected: bool = False
@@ -124,7 +124,8 @@ class Reply(Struct, eq=False):
             await self._stream.end(data and self.closing + framing.event(data))
             return
         headers = self.headers | _JSON if data else self.headers
-        if self.opening and message and "result" in message:
+        # The official Python client refuses an event of over 1 MiB, but takes that much as JSON.
+        if self.opening and message and "result" in message and len(data) <= _SLICE_BYTES:
             data = b"".join((self.opening, self.closing, framing.event(data)))
             headers = self.headers | _STREAM
         if len(data) <= _SLICE_BYTES:
