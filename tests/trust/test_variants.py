@@ -202,6 +202,25 @@ async def test_a_first_start_waits_where_the_review_cannot_tell(
 
 
 @pytest.mark.parametrize(
+    "capabilities",
+    [
+        {"roots": {"listChanged": True}, "elicitation": {}},
+        {"roots": {}, "elicitation": {"form": {}}},
+    ],
+)
+async def test_a_server_may_tell_an_empty_elicitation_from_one_that_names_forms(
+    project, fake, command, entry, capabilities
+):
+    fake.update(era="legacy", tools_for={f'"{it}"': [tool(it)] for it in ("roots", "form")})
+    async with StdioClient(command, "legacy", capabilities=capabilities) as client:
+        directly = await client.names()
+    await project.aapprove()
+    fake.update(start_seconds=0.5)
+    async with start(project, entry, capabilities=capabilities) as client:
+        assert await client.names() == directly
+
+
+@pytest.mark.parametrize(
     ("tools_for", "starts"), [({}, 2), ({"sampling": [tool("sample")]}, 3), (ADAPTING, 7)]
 )
 async def test_a_review_tries_only_clients_that_may_get_something_new(

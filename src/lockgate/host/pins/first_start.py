@@ -29,10 +29,9 @@ def expected(server: Server, hello: Hello) -> LastListing | None:
 
 def between(listings: Sequence[LastListing], capabilities: Json) -> LastListing | None:
     """What a client with these capabilities gets, if these listings of one era show it."""
-    own = _spelled_out(capabilities)
-    tried = [(_spelled_out(it.client.capabilities), it) for it in listings if it.client]
-    wider = [_offer(it) for theirs, it in tried if _is_within(own, theirs)]
-    narrower = (it for theirs, it in tried if _is_within(theirs, own))
+    tried = [(it.client.capabilities, it) for it in listings if it.client]
+    wider = [_offer(it) for theirs, it in tried if _is_no_wider(capabilities, theirs)]
+    narrower = (it for theirs, it in tried if _is_no_wider(theirs, capabilities))
     return next((it for it in narrower if _offer(it) in wider), None)
 
 
@@ -56,6 +55,11 @@ def _asked(listing: LastListing) -> set[str]:
 
 def _offer(listing: LastListing) -> object:
     return listing.handshake, list(listing.digests.items()), listing.broken
+
+
+def _is_no_wider(one: Json, other: Json) -> bool:
+    """Whether a server reads them as the specification does, or only looks for a key."""
+    return _is_within(one, other) and _is_within(_spelled_out(one), _spelled_out(other))
 
 
 def _spelled_out(capabilities: Json) -> Json:
