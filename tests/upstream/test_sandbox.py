@@ -28,6 +28,21 @@ except OSError as error: reply(dict(value=type(error).__name__ + ": " + error.st
 ABSENT = "FileNotFoundError: No such file or directory"
 READ_ONLY = "OSError: Read-only file system"
 FIXED = "OSError: Device or resource busy"
+# It asks for roots at its start, and tells a call how long it has had them.
+ASKS_FOR_ROOTS = """
+import json, sys, time
+def out(**message): print(json.dumps(dict(jsonrpc="2.0", **message)), flush=True)
+for message in map(json.loads, sys.stdin):
+    if (method := message.get("method")) is None:
+        given = time.monotonic()
+    elif method == "initialize":
+        out(id="roots", method="roots/list")
+        out(id=message["id"], result=dict(message["params"], capabilities=dict(tools={})))
+    elif method == "tools/call":
+        out(id=message["id"], result=dict(seconds=time.monotonic() - given))
+    elif "id" in message:
+        out(id=message["id"], error=dict(code=-32601, message="Method not found"))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +85,13 @@ async def test_a_server_sees_its_roots_and_nothing_beside_them(inside, docs, tmp
     for path in ("/usr/new", f"{sysconfig.get_path('purelib')}/new"):
         assert await confined(f"P({path!r}).write_text('')") == READ_ONLY
     assert await confined(f"P({__file__!r}).read_text()") == ABSENT
+
+
+async def test_a_sleeping_server_gets_time_to_apply_its_roots(connect, docs):
+    """It may be waiting for a timer or for the network."""
+    entry = {"command": sys.executable, "args": ["-c", ASKS_FOR_ROOTS]}
+    connection = await connect(entry | {"sandbox": True, "roots": ["docs"]})
+    assert (await call(connection, "any"))["seconds"] > 0.1
 
 
 async def test_other_processes_run_and_the_terminal_are_out_of_sight(inside, monkeypatch):

@@ -95,10 +95,6 @@ class Transport(ABC):
     def pause(self, paused: bool) -> None:  # noqa: B027
         """Stop or go on reading the stream that all calls share, if there is one."""
 
-    def may_be_busy(self) -> bool:
-        """False only if the server is seen to be waiting."""
-        return True
-
     def stderr_tail(self) -> str:
         """The end of the server's stderr, to append to an error message."""
         return ""

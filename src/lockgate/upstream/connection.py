@@ -18,7 +18,6 @@ from msgspec import Struct
 
 from lockgate.config.limits import Limits
 from lockgate.model.server import Handshake
-from lockgate.net.polling import wait_while
 from lockgate.protocol import errors, messages, versions, wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.identity import IDENTITY_KEY
@@ -210,8 +209,7 @@ class Connection:
     async def _await_roots(self) -> None:
         """Give a server that asked for roots at its start the time to apply them before a call.
 
-        The protocol has no message for "done". The pings show that its event loop has run, and
-        each pause ends early if the server is seen to have nothing left to do.
+        The protocol has no message for "done". The pings show that its event loop has run.
         """
         if (given := self._mux.questions.first_roots) is None:
             return
@@ -220,7 +218,7 @@ class Connection:
                 await given.wait()
                 for _ in range(_ROOTS_TURNS):
                     await self._ping(self._limits.probe_seconds)
-                    await wait_while(self._channel.transport.may_be_busy, _ROOTS_PAUSE_SECONDS)
+                    await asyncio.sleep(_ROOTS_PAUSE_SECONDS)
 
     async def _request_legacy(self, method: str, params: Json, options: RequestOptions) -> Json:
         if url_elicitation.is_answer(params):

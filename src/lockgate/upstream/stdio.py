@@ -160,13 +160,6 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
             pausing = paused and not self._exited.is_set()
             (output.pause_reading if pausing else output.resume_reading)()
 
-    def may_be_busy(self) -> bool:
-        from lockgate.upstream.sandbox import activity
-
-        # Outside a sandbox, the work may be that of a container or a daemon.
-        confined = self._channel.target.permissions is not None
-        return not (confined and activity.is_at_rest(self._process.get_pid()))
-
     def stderr_tail(self) -> str:
         said = self._channel.mask(self._stderr).replace("\r\n", "\n").strip()[-_STDERR_SHOWN:]
         return f"{STDERR_FOLLOWS}{text.visible(said)}\n" if said else ""
