@@ -142,6 +142,12 @@ def test_short_heads_with_many_headers_do_not_stay_in_memory():
     assert kept < 5 * sum(map(len, texts))
 
 
+async def test_many_short_headers_count_with_their_colons_and_line_ends(site):
+    heard = await site.hear(POST + b"a:\r\n" * 260 + b"\r\n" + LAST)
+    assert heard.startswith(b"HTTP/1.1 400 ") and b"over the limit of 1000" in heard
+    assert site.seen == []
+
+
 async def test_a_body_that_nobody_reads_is_no_request(site):
     site.answer = lambda scope, _, send: asgi.respond(send, 401, scope["raw_path"])
     async with site.connect() as (reader, writer):

@@ -30,6 +30,7 @@ IDLE_SECONDS = 90
 _LINGER_SECONDS = 5
 _MOST_WAITING = 64  # One read can hold ten thousand requests, from a client that nobody knows.
 _LENGTH = frozenset((b"Content-Length", b"content-length"))
+_LENGTH_BYTES = len(b"content-length:\r\n")
 _UPGRADE = re.compile(rb"\nupgrade: h2c", re.IGNORECASE)
 _REFUSAL = (
     b"HTTP/1.1 %b\r\n%bcontent-type: text/plain; charset=utf-8\r\n"
@@ -192,10 +193,12 @@ class ClientConnection(asyncio.Protocol):
         parser, clients, length = self._parser, self._clients, self._length
         assert parser
         text = head.SEPARATOR.join((parser.get_method(), self._target, *self._fields))
+        # On the wire a header has one byte more than here, and the length has a name.
+        size = len(text) + len(self._fields) // 2 + (len(length) + _LENGTH_BYTES if length else 0)
         self._target, self._fields, self._length, self._overhead = b"", [], b"", 0
         if len(self._unanswered) >= _MOST_WAITING:  # The client sends the rest again.
             raise _TooMuch
-        if len(text) + len(length) > clients.max_header_bytes:
+        if size > clients.max_header_bytes:
             raise _TooMuch
         it = head.read(text, version := parser.get_http_version())
         fields, headers = it.fields.copy(), it.headers.copy()
