@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from lockgate.host.calls import rules
-from lockgate.host.calls.call import FIRST_ROUND, Call
+from lockgate.host.calls.call import Call
 from lockgate.host.calls.schema_checks import TOO_COSTLY, SchemaChecks
 from lockgate.host.inventory.catalog import Item
 from lockgate.host.request import Refusal
@@ -97,7 +97,7 @@ class Checks:
 
     def _rate(self, call: Call) -> None:
         round, route, caller = call.round, call.route, call.request.caller
-        if round is not FIRST_ROUND and (round.works_once or round.connection_id):
+        if round.works_once or round.connection_id:
             return  # Counted when it began, and this state works once.
         limits = []
         if everything := self.runtime.config.settings.gateway.rate:

@@ -124,8 +124,7 @@ class Pipeline:
                 # The first result of a legacy task only names the task.
                 is_tool = request.method == "tools/call" and "task" not in route.params
                 tool = route.item if is_tool else None
-                if pooled.egress:
-                    result = refused_hosts.in_result(call, pooled, result)
+                result = refused_hosts.in_result(call, pooled, result)
                 result = await self.results.complete(
                     request, route.server, tool, result, call.record, call.hooks
                 )
