@@ -10,7 +10,7 @@ from lockgate.auth.tokens import IdentityProvider, InvalidToken
 from lockgate.auth.tokens_issuer import metadata_urls, same_issuer
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Identity, Rules
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.protocol.errors import ServerError
 from tests.support.issuer import Issuer, issuing
 

@@ -9,7 +9,7 @@ from lockgate.config.limits import Limits
 from lockgate.config.schema import Registry, Rules, Settings
 from lockgate.discovery.finder import Finder
 from lockgate.discovery.manifests import Manifests
-from lockgate.net import Net
+from lockgate.net.client import Net
 from tests.support.sites import Site
 
 PLACES = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME", "COPILOT_HOME")

@@ -8,7 +8,7 @@ from lockgate.discovery import manifests as module
 from lockgate.discovery.claims import claims_of, contradiction
 from lockgate.discovery.manifests import Manifests, Site
 from lockgate.model.server import Handshake
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.protocol.errors import ServerError
 from tests.support.processes import free_port
 from tests.support.sites import card

@@ -13,7 +13,7 @@ from lockgate.gateway.identify import Identifier
 from lockgate.host.background import Background
 from lockgate.host.users import Users
 from lockgate.model.caller import Caller
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.protocol.errors import RpcError
 from lockgate.store import SECRETS, Store
 from tests.support.issuer import issuing

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Rules
-from lockgate.net import Net
+from lockgate.net.client import Net
 
 
 def reply(body=b"ok", status=200, **headers):

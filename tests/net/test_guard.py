@@ -6,7 +6,8 @@ import pytest
 
 from lockgate.config.limits import Limits
 from lockgate.config.schema import PROFILES, Rules
-from lockgate.net import Net, dial, guard, urls
+from lockgate.net import dial, guard, urls
+from lockgate.net.client import Net
 from lockgate.protocol.errors import ServerError
 from tests.net.peers import Peer, get, make_net
 

@@ -11,8 +11,9 @@ from lockgate.config.schema import PROFILES
 from lockgate.config.variables import resolve
 from lockgate.model.entry import Entry
 from lockgate.model.server import Declared
-from lockgate.net import Net
-from lockgate.upstream import Connection, Handshaker
+from lockgate.net.client import Net
+from lockgate.upstream.connection import Connection
+from lockgate.upstream.handshake import Handshaker
 from tests.support.processes import PATIENCE
 
 ASKABLE = {"elicitation": {}}

@@ -7,7 +7,7 @@ import pytest
 
 from lockgate.protocol import versions
 from lockgate.protocol.errors import RpcError, ServerError
-from lockgate.upstream import RequestOptions
+from lockgate.upstream.call import RequestOptions
 from tests.support.fakes import tool
 from tests.support.processes import eventually
 from tests.upstream.peers import ASKABLE, Heard, call, text

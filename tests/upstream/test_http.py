@@ -7,7 +7,7 @@ from lockgate.auth.credentials import Credentials
 from lockgate.config.limits import Limits
 from lockgate.config.schema import PROFILES
 from lockgate.protocol.errors import RpcError, ServerError
-from lockgate.upstream import RequestOptions
+from lockgate.upstream.call import RequestOptions
 from tests.support.processes import eventually
 from tests.upstream.peers import Heard, call, text
 

@@ -4,7 +4,7 @@ import pytest
 
 from lockgate.protocol import versions
 from lockgate.protocol.errors import RpcError, ServerError
-from lockgate.upstream import RequestOptions
+from lockgate.upstream.call import RequestOptions
 from tests.support.processes import eventually
 from tests.upstream.peers import ASKABLE, answer, call, said, text
 

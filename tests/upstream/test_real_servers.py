@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from lockgate.protocol.versions import LEGACY, MODERN
-from lockgate.upstream import RequestOptions
+from lockgate.upstream.call import RequestOptions
 from tests.support import needs
 from tests.support.processes import eventually, free_port, listening
 from tests.upstream.peers import ASKABLE, Heard, answer, call, text

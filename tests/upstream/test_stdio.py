@@ -10,7 +10,8 @@ import pytest
 
 from lockgate.model.server import Handshake
 from lockgate.protocol.errors import ServerError
-from lockgate.upstream import RequestOptions, launch
+from lockgate.upstream import launch
+from lockgate.upstream.call import RequestOptions
 from tests.support import needs
 from tests.support.processes import eventually, running
 from tests.upstream.peers import Heard, call, said, script, text

@@ -23,7 +23,7 @@ from lockgate.auth.tokens_issuer import CachedDocument
 from lockgate.config.files import Config
 from lockgate.model.caller import LOCAL_USER
 from lockgate.model.server import Target
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.protocol.errors import LockgateError, NeedsLogin, ServerError
 from lockgate.protocol.text import one_line
 from lockgate.protocol.wire import Json

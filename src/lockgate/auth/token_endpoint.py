@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
 from lockgate.auth.tokens_issuer import basic, fetch_metadata, same_issuer, unavailable
-from lockgate.net import Client, Net
+from lockgate.net.client import Client, Net
 from lockgate.protocol import wire
 from lockgate.protocol.errors import LockgateError, RpcError
 from lockgate.protocol.wire import Json, as_object

@@ -31,7 +31,7 @@ from lockgate.config.files import Config
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Identity
 from lockgate.config.variables import Expander
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.protocol import wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.wire import Json, at

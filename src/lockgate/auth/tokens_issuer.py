@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from urllib.parse import quote_plus, urlsplit
 
 from lockgate.config.limits import Limits
-from lockgate.net import Client
+from lockgate.net.client import Client
 from lockgate.protocol import wire
 from lockgate.protocol.errors import LockgateError, RpcError, ServerError
 from lockgate.protocol.wire import Json

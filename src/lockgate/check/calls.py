@@ -12,7 +12,9 @@ from lockgate.policy.masking import Masker
 from lockgate.protocol import errors, headers
 from lockgate.protocol.errors import RpcError, ServerError
 from lockgate.protocol.wire import Json, as_object
-from lockgate.upstream import Connection, RequestOptions, input_loop
+from lockgate.upstream import input_loop
+from lockgate.upstream.call import RequestOptions
+from lockgate.upstream.connection import Connection
 
 CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
 # The protocol's own ways to say that a client must do something first.

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from lockgate.check.rules import Finding
 from lockgate.config.limits import Limits
 from lockgate.model.server import Handshake
-from lockgate.net import Client
+from lockgate.net.client import Client
 from lockgate.protocol import headers as mirrored
 from lockgate.protocol import messages, versions, wire
 from lockgate.protocol.errors import ServerError

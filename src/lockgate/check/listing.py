@@ -11,7 +11,7 @@ from lockgate.config.limits import Limits
 from lockgate.protocol.errors import METHOD_NOT_FOUND, RpcError, ServerError
 from lockgate.protocol.wire import Json, Number
 from lockgate.trust.definitions import digest
-from lockgate.upstream import Connection
+from lockgate.upstream.connection import Connection
 
 # Each list's method, with its capability, its key in a page, and the field that names an item.
 LISTS = {

@@ -34,13 +34,14 @@ from lockgate.discovery.manifests import Manifests, Site
 from lockgate.discovery.pastes import short_name
 from lockgate.model.pin import INSTRUCTIONS, Definitions
 from lockgate.model.server import Handshake, Target
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.policy.cost import context_cost
 from lockgate.policy.masking import Masker
 from lockgate.protocol.errors import ConfigError, RpcError, ServerError
 from lockgate.protocol.wire import Json, Trace
 from lockgate.trust.definitions import KINDS
-from lockgate.upstream import Connection, Handshaker
+from lockgate.upstream.connection import Connection
+from lockgate.upstream.handshake import Handshaker
 
 _REFUSED_CREDENTIALS = ("credentials_rejected", "forbidden", "needs_login")
 

@@ -26,7 +26,7 @@ from lockgate.config.limits import Limits
 from lockgate.config.schema import Publisher
 from lockgate.model.caller import LOCAL_USER
 from lockgate.model.server import Target
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.protocol import wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.text import one_line

@@ -40,7 +40,7 @@ async def serve(line: WrapLine) -> None:
             server = base.servers.named(line.server or next(iter(base.servers)))
             if not server.usable:
                 log.warning("%s", server.refusal())
-            await base.connector.early.begin(server)
+            await base.starter.early.begin(server)
             with without_collections():  # While the server starts.
                 from lockgate.gateway.pipes import Pipes
                 from lockgate.gateway.wrap import WrapServer

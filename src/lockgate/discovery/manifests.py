@@ -19,7 +19,7 @@ from msgspec import Struct, structs
 
 from lockgate.config.limits import Limits
 from lockgate.discovery.official import CARD_TYPE, malformed
-from lockgate.net import Client, Fetched, Net
+from lockgate.net.client import Client, Fetched, Net
 from lockgate.protocol import wire
 from lockgate.protocol.errors import RpcError, ServerError
 

@@ -15,7 +15,7 @@ from lockgate.protocol import messages, versions
 from lockgate.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError
 from lockgate.protocol.messages import RequestId
 from lockgate.protocol.wire import Json, Trace, as_object
-from lockgate.upstream import Hello
+from lockgate.upstream.peer import Hello
 
 _INITIALIZED = "notifications/initialized"
 

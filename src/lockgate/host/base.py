@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable
 from typing import TYPE_CHECKING
 
-from lockgate.host.connections.connector import Connector
 from lockgate.host.connections.refusals import Refusals
+from lockgate.host.connections.starter import Starter
 from lockgate.host.inventory.entry_files import EntryFiles
 from lockgate.host.inventory.inventory import Inventory
 from lockgate.host.pins.notices import Notices
@@ -30,9 +30,9 @@ class Base:
         self.entry_files = EntryFiles()
         self.notices = Notices(runtime.store, runtime.spawn)
         self.notices.enabled = serving
-        self.connector = Connector(runtime)
-        self.connector.refused.connect(Refusals(runtime, self.notices).record)
-        servers.catalog_changed.connect(self.connector.early.reconcile)
+        self.starter = Starter(runtime)
+        self.starter.refused.connect(Refusals(runtime, self.notices).record)
+        servers.catalog_changed.connect(self.starter.early.reconcile)
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -53,10 +53,10 @@ class Base:
             stack.push_async_callback(runtime.addons.close)  # After the last record is stored.
             base = cls(runtime, Inventory(runtime, lock, agent), files, serving=serving)
             stack.push_async_callback(lambda: runtime.audit.close())
-            stack.push_async_callback(runtime.net.close)
+            stack.push_async_callback(lambda: runtime.net.close())
             stack.push_async_callback(lambda: runtime.logins.close())
             stack.push_async_callback(runtime.background.close)
-            stack.callback(base.connector.early.stop)
+            stack.callback(base.starter.early.stop)
             stack.callback(base.servers.subscribe())
             stack.callback(runtime.users.subscribe())
             await runtime.users.load()

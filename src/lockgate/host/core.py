@@ -27,6 +27,7 @@ from lockgate.host.calls.runs import Runs
 from lockgate.host.calls.schema_checks import SchemaChecks
 from lockgate.host.calls.sending import Sender
 from lockgate.host.calls.tasks import Tasks
+from lockgate.host.connections.connector import Connector
 from lockgate.host.connections.health import HealthMonitor
 from lockgate.host.connections.pool import Pool
 from lockgate.host.connections.preparer import Preparer
@@ -69,7 +70,7 @@ class Core:
         self.signatures = signatures = Signatures(runtime, pins)
         comparer = Comparer(*base, notices, pins, signatures)
 
-        connector, health = lower.connector, HealthMonitor(*base)
+        connector, health = Connector(runtime, lower.starter), HealthMonitor(*base)
         self._preparer = preparer = Preparer(*base, pins, comparer, connector, health)
         self.pool = pool = Pool(*base, health, preparer)
         self.rechecks = Rechecks(*base, pool)

@@ -47,7 +47,7 @@ from lockgate.protocol.errors import (
 )
 from lockgate.protocol.wire import Json, as_object
 from lockgate.trust import resource_text
-from lockgate.upstream import Hello
+from lockgate.upstream.peer import Hello
 
 Ask = Callable[[str, Json], Awaitable[Json]]
 

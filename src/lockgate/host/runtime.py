@@ -10,7 +10,6 @@ from lockgate.host.background import Background
 from lockgate.host.signals import Signal
 from lockgate.host.turns import Turns
 from lockgate.host.users import Users
-from lockgate.net import Net
 from lockgate.net.flight import Flight
 from lockgate.packages.installer import Installer
 from lockgate.policy.masking import Masker
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from lockgate.auth.logins import Logins
     from lockgate.discovery.manifests import Manifests
     from lockgate.host.sign_ins import SignIns
+    from lockgate.net.client import Net
 
 
 class Runtime:
@@ -36,7 +36,6 @@ class Runtime:
         self.config, self.limits, self.rules = config, config.limits, config.rules
         self.store = store
         self.trace = trace
-        self.net = Net(config.rules, config.limits)
         self.flight = Flight(config.limits)
         self.turns = Turns()
         self.installer = Installer(data_folder() / "packages", store.digest(b"packages")[:16])
@@ -52,6 +51,12 @@ class Runtime:
         return self.config.settings.gateway.public_url or self.own_url
 
     # Imported on first use, which a server's start should not wait for.
+
+    @cached_property
+    def net(self) -> "Net":
+        from lockgate.net.client import Net
+
+        return Net(self.rules, self.limits)
 
     @cached_property
     def audit(self) -> "AuditLog":

@@ -3,8 +3,3 @@
 It is a small HTTP/1.1 client of our own, because a general one costs more CPU than the rest of a
 relayed call, and offers no moment between the TLS handshake and the first byte of the request.
 """
-
-from lockgate.net.client import Client, Fetched, Net
-from lockgate.net.response import Response
-
-__all__ = ["Client", "Fetched", "Net", "Response"]

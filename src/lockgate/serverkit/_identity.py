@@ -13,7 +13,7 @@ from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from lockgate.auth.tokens import IdentityProvider, InvalidToken
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Identity, Rules
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.net.urls import check_url
 from lockgate.policy.uris import is_page
 from lockgate.protocol.errors import INVALID_REQUEST, LockgateError

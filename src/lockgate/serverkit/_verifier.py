@@ -7,7 +7,7 @@ from mcp.server.auth.provider import AccessToken
 from lockgate.auth.tokens import IdentityProvider, InvalidToken, scopes_of
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Identity, Rules
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.net.urls import check_url
 from lockgate.protocol.errors import LockgateError
 

@@ -31,7 +31,7 @@ from lockgate.upstream.stdio import StdioTransport
 
 if TYPE_CHECKING:
     from lockgate.auth.credentials import Credentials
-    from lockgate.net import Client, Net
+    from lockgate.net.client import Client, Net
 
 _MODERN_REFUSALS = (errors.HEADER_MISMATCH, errors.MISSING_CAPABILITY)
 _WRONG_TRANSPORT = (400, 404, 405)

@@ -20,7 +20,7 @@ from lockgate.upstream.call import Call, RequestOptions
 from lockgate.upstream.remote import EVENT_STREAM, RemoteTransport, is_stream
 
 if TYPE_CHECKING:
-    from lockgate.net import Response
+    from lockgate.net.response import Response
 
 _POST = {"Accept": f"application/json, {EVENT_STREAM}", "Content-Type": "application/json"}
 _MAY_WRITE = ("tools/call", "tasks/update")

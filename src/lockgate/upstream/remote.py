@@ -13,8 +13,9 @@ from lockgate.upstream.multiplexer import Multiplexer
 
 if TYPE_CHECKING:
     from lockgate.auth.credentials import Credentials
-    from lockgate.net import Client, Response
+    from lockgate.net.client import Client
     from lockgate.net.cookies import Cookies
+    from lockgate.net.response import Response
 
 EVENT_STREAM = "text/event-stream"
 _GATEWAY_FAILURES = (502, 503, 504)

@@ -16,7 +16,7 @@ from lockgate.upstream.call import Call
 from lockgate.upstream.remote import EVENT_STREAM, RemoteTransport, is_stream
 
 if TYPE_CHECKING:
-    from lockgate.net import Response
+    from lockgate.net.response import Response
 
 _POST = {"Content-Type": "application/json"}
 _OVERRIDE = "If a proxy adds a path prefix, set sse_post_url in the server's entry."

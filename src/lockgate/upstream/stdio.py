@@ -10,6 +10,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,15 +20,17 @@ from lockgate.net.polling import wait_until_set, wait_while
 from lockgate.protocol import text
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.framing import Lines
-from lockgate.upstream import launch
+from lockgate.upstream import launch, sandbox
 from lockgate.upstream.call import Call, Transport
+from lockgate.upstream.egress import Egress, unavailable
+from lockgate.upstream.egress.launching import Launcher
 from lockgate.upstream.groups import Group
 from lockgate.upstream.multiplexer import Multiplexer
 from lockgate.upstream.peer import Peer
+from lockgate.upstream.repositories import Watch
 
 if TYPE_CHECKING:
     from lockgate.upstream.egress.relay import Relay
-    from lockgate.upstream.repositories import Watch
 
 _WINDOWS = sys.platform == "win32"
 _STDERR_KEPT, _STDERR_SHOWN = 16384, 2000
@@ -52,7 +55,8 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
         self._ending: asyncio.TimerHandle | None = None
 
     @classmethod
-    async def start(cls, mux: Multiplexer) -> "StdioTransport":
+    async def start(cls, mux: Multiplexer, launcher: Launcher | None = None) -> "StdioTransport":
+        """`launcher` is one that already waits, for a server with a list of hosts."""
         transport, channel = cls(mux), mux.channel
         target = channel.target
         # A wrapped server gets all that its editor would have given it.
@@ -62,7 +66,9 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
         cwd = target.cwd or str(Path.cwd())
         command = [transport._find(target.command[0], env, cwd), *target.command[1:]]
         try:
-            if target.permissions is not None:
+            if channel.egress:
+                await transport._launch(command, env, cwd, channel.egress, launcher)
+            elif target.permissions is not None:
                 await transport._spawn_in_sandbox(command, env, cwd)
             else:
                 await transport._spawn(command, env=env, cwd=cwd)
@@ -92,25 +98,45 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
         ).never_ran()
 
     async def _spawn_in_sandbox(self, command: list[str], env: dict[str, str], cwd: str) -> None:
-        from lockgate.upstream import sandbox
+        plan = await self._plan(command, env, cwd)
+        with tempfile.TemporaryFile() as file:
+            line = sandbox.command_line(file, plan.options, plan.command)
+            await self._spawn(line, env={}, cwd="/", pass_fds=[file.fileno()])
+        self._watch(plan.watch)
 
-        target = self._channel.target
-        options, command, watch = await asyncio.to_thread(
-            sandbox.plan, target, command, env, cwd, self._channel.limits
-        )
-        network: contextlib.AbstractContextManager[tuple[list[str], list[str], list[int]]]
-        network = contextlib.nullcontext(([], [], []))
-        if egress := self._channel.egress:
-            from lockgate.upstream.egress.relay import Relay
+    async def _launch(
+        self,
+        command: list[str],
+        env: dict[str, str],
+        cwd: str,
+        egress: Egress,
+        launcher: Launcher | None,
+    ) -> None:
+        """In a sandbox with a list of hosts."""
+        if reason := unavailable():
+            remedy = "Set `network` to true or false in its entry."
+            raise ServerError("sandbox_unavailable", f"Here, {reason}", remedy=remedy).never_ran()
+        with contextlib.closing(launcher or await Launcher.start()) as launcher:
+            plan = await self._plan(command, env, cwd)
+            options = [*plan.options, *launcher.options(env)]
+            line = sandbox.command_line(launcher.options_file, options, plan.command)
+            self._process, channel = launcher.run(line, self)
+        with contextlib.ExitStack() as on_error:
+            on_error.enter_context(channel)
+            on_error.callback(self._process.close)
+            from lockgate.upstream.egress.relay import Relay  # While the server starts.
 
+            self._adopt()
             self._relay = Relay(egress, env)
-            network = self._relay.launching()
-        with (
-            network as (more, before, descriptors),
-            sandbox.launcher([*options, *more], command) as (wrapped, descriptor),
-        ):
-            passed = [descriptor, *descriptors]
-            await self._spawn([*before, *wrapped], env={}, cwd="/", pass_fds=passed)
+            self._relay.serve(channel)
+            on_error.pop_all()
+        self._watch(plan.watch)
+
+    async def _plan(self, command: list[str], env: dict[str, str], cwd: str) -> sandbox.Plan:
+        target, limits = self._channel.target, self._channel.limits
+        return await asyncio.to_thread(sandbox.plan, target, command, env, cwd, limits)
+
+    def _watch(self, watch: Watch | None) -> None:
         if watch:
             self._watching = watch, asyncio.create_task(watch.run())
 
@@ -126,6 +152,9 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
             self._process, _ = await loop.subprocess_shell(lambda: self, line, **options)
         else:
             self._process, _ = await loop.subprocess_exec(lambda: self, *command, **options)
+        self._adopt()
+
+    def _adopt(self) -> None:
         self._stdin = CoalescingTransport(
             cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
         )

@@ -13,10 +13,11 @@ from lockgate.config.schema import Rules
 from lockgate.config.variables import resolve
 from lockgate.model.entry import Entry
 from lockgate.model.server import Declared
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.protocol.errors import LockgateError
 from lockgate.store import Store
-from lockgate.upstream import Connection, Handshaker
+from lockgate.upstream.connection import Connection
+from lockgate.upstream.handshake import Handshaker
 from tests.support.provider import Browser
 
 REDIRECT = "http://127.0.0.1:9/{issuer_hash}/callback"  # Browsers stop short of it.

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import socket
-import subprocess
 import sys
 from ipaddress import ip_address
 
@@ -12,10 +11,13 @@ import pytest
 
 from lockgate.config.limits import Limits
 from lockgate.config.schema import Rules
-from lockgate.net import Net, own_ports
+from lockgate.net import own_ports
+from lockgate.net.client import Net
 from lockgate.net.firewall import Refused
 from lockgate.upstream.egress import Egress, dns
+from lockgate.upstream.egress.launching import Launcher
 from lockgate.upstream.egress.relay import Relay
+from lockgate.upstream.sandbox import command_line
 from tests.support import needs
 
 NAMES = {
@@ -40,11 +42,12 @@ BWRAP = ["--unshare-all", "--die-with-parent", "--ro-bind", "/", "/", "--dev", "
 BWRAP += ["--proc", "/proc", "--tmpfs", "/tmp", "--cap-drop", "ALL"]
 
 
-class Sandbox:
+class Sandbox(asyncio.SubprocessProtocol):
     def __init__(self, hosts):
         self.hosts, self.looked_up, self.refused = hosts, [], []
+        self.output, self.exited = asyncio.StreamReader(), asyncio.Event()
         net = Net(Rules(), Limits(), self.resolve)
-        self.egress = Egress("test", net, lambda: self.hosts, self.refused.append, str)
+        self.egress = Egress("test", lambda: net, lambda: self.hosts, self.refused.append, str)
 
     async def resolve(self, name):
         self.looked_up.append(name)
@@ -53,8 +56,19 @@ class Sandbox:
         return [ip_address(it) for it in NAMES[name]]
 
     async def __call__(self, expression):
-        self.process.stdin.write(expression.encode() + b"\n")
-        return json.loads(await self.process.stdout.readline())
+        self.process.get_pipe_transport(0).write(expression.encode() + b"\n")
+        return json.loads(await self.output.readline())
+
+    def pipe_data_received(self, fd, data):
+        if fd == 1:
+            self.output.feed_data(data)
+
+    def pipe_connection_lost(self, fd, error):
+        if fd == 1:
+            self.output.feed_eof()
+
+    def process_exited(self):
+        self.exited.set()
 
 
 @pytest.fixture
@@ -67,16 +81,16 @@ async def sandbox():
             relay = Relay(box.egress, env)
             stack.push_async_callback(relay.close)
             variables = [word for pair in env.items() for word in ("--setenv", *pair)]
-            with relay.launching() as (options, before, descriptors):
-                box.process = await asyncio.create_subprocess_exec(
-                    *(*before, needs.program("bwrap"), *BWRAP, *variables, *options),
-                    *(sys.executable, "-c", EVALUATE),
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    pass_fds=descriptors,
+            with contextlib.closing(await Launcher.start()) as launcher:
+                options = [*BWRAP, *variables, *launcher.options(env)]
+                command = command_line(
+                    launcher.options_file, options, [sys.executable, "-c", EVALUATE]
                 )
-            stack.push_async_callback(box.process.wait)
-            stack.callback(box.process.stdin.close)
+                box.process, channel = launcher.run(command, box)
+            relay.serve(channel)
+            stack.callback(box.process.close)
+            stack.push_async_callback(box.exited.wait)
+            stack.callback(box.process.get_pipe_transport(0).close)
             return box
 
         yield start

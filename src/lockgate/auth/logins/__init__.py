@@ -29,7 +29,7 @@ from lockgate.auth.logins.token_cache import TokenCache
 from lockgate.config.limits import Limits
 from lockgate.model.record import Record
 from lockgate.model.server import Declared, Target
-from lockgate.net import Net
+from lockgate.net.client import Net
 from lockgate.policy.masking import MASK
 from lockgate.policy.scopes import needed
 from lockgate.protocol.errors import ConfigError, LockgateError

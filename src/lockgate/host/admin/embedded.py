@@ -12,7 +12,8 @@ from lockgate.model.server import Declared, Handshake, Target
 from lockgate.protocol.versions import MODERN
 from lockgate.protocol.wire import Json
 from lockgate.trust import definitions, state
-from lockgate.upstream import Connection, Listing, RequestOptions
+from lockgate.upstream.call import RequestOptions
+from lockgate.upstream.connection import Connection, Listing
 
 Function = Callable[[str, Json], Awaitable[Json]]  # From a tool's name and arguments to its result.
 

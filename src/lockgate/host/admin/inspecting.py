@@ -34,7 +34,8 @@ from lockgate.protocol.errors import ConfigError, LockgateError, ServerError
 from lockgate.protocol.wire import Json
 from lockgate.trust import definitions, resource_text, state, variants
 from lockgate.trust.definitions import Change
-from lockgate.upstream import Connection, Hello, Listing
+from lockgate.upstream.connection import Connection, Listing
+from lockgate.upstream.peer import Hello
 
 _Versions = list[tuple[str, Approved]]
 _AsClient = tuple[Hello, LiveListing]

@@ -13,7 +13,7 @@ from lockgate.model.caller import Caller
 from lockgate.protocol.errors import LockgateError, RpcError
 from lockgate.protocol.versions import TASKS_EXTENSION
 from lockgate.protocol.wire import Json
-from lockgate.upstream import RequestOptions
+from lockgate.upstream.call import RequestOptions
 
 
 class OpenTask(Struct, frozen=True):

@@ -36,7 +36,7 @@ from lockgate.protocol.errors import (
 )
 from lockgate.protocol.text import one_line
 from lockgate.protocol.wire import Json
-from lockgate.upstream import RequestOptions
+from lockgate.upstream.call import RequestOptions
 
 log = logging.getLogger(__name__)
 

@@ -1,28 +1,21 @@
 """Opening a connection to a server, for the pool or for a review."""
 
-import asyncio
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lockgate.host.connections import refused_files
-from lockgate.host.connections.early import EarlyStart
-from lockgate.host.inventory import confinement
+from lockgate.host.connections.starter import Starter
 from lockgate.host.inventory.server import Server
 from lockgate.host.runtime import Runtime
-from lockgate.host.signals import Signal
 from lockgate.model.code import Tree
 from lockgate.model.server import Target
-from lockgate.net.firewall import Refused
 from lockgate.policy.masking import Masker
 from lockgate.protocol.errors import LockgateError, ServerError, TrustError
-from lockgate.protocol.wire import Json, Trace
-from lockgate.upstream import Connection, Handshaker, Peer, sandbox
-from lockgate.upstream.channel import Channel
-from lockgate.upstream.egress import Egress
-from lockgate.upstream.multiplexer import Multiplexer
-from lockgate.upstream.stdio import StdioTransport
+from lockgate.protocol.wire import Json
+from lockgate.upstream.connection import Connection
+from lockgate.upstream.handshake import Handshaker
+from lockgate.upstream.peer import Peer
 
 if TYPE_CHECKING:
     from lockgate.auth.credentials import Credentials
@@ -32,10 +25,7 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class Connector:
     runtime: Runtime
-
-    def __post_init__(self) -> None:
-        self.refused: Signal[[Server, Refused]] = Signal()
-        self.early = EarlyStart(self.runtime, self._launch)
+    starter: Starter
 
     async def connect(
         self,
@@ -53,10 +43,10 @@ class Connector:
         if server.embedded:
             return server.embedded
         first, launch = server.located(), server.launch
-        if started := await self.early.take(server) if pooled else None:
+        if started := await self.starter.early.take(server) if pooled else None:
             first = started.channel.target
         else:
-            first = await self._to_run(server, first, code)
+            first = await self.starter.to_run(server, first, code)
 
         def target() -> Target:
             # Use rotated secrets only if the destination is unchanged.
@@ -72,10 +62,10 @@ class Connector:
             known=server.handshake if same else None,
             pins=tls,
             written=first.declared.may_be_private,
-            trace=self._trace(server, first),
+            trace=self.starter.trace(server, first),
             peer=server.peer if pooled else peer,
             prefer_legacy=legacy,
-            egress=started.channel.egress if started else self._egress(server, first),
+            egress=started.channel.egress if started else self.starter.egress(server, first),
             started=started,
         )
         if pooled:
@@ -87,40 +77,6 @@ class Connector:
                 note = await refused_files.of_error(server, error.message, [])
                 error.remedy = " ".join(filter(None, (note, error.remedy)))
             raise
-
-    async def _to_run(self, server: Server, target: Target, code: Tree | None) -> Target:
-        """With its locked copy, which has just been checked, and its sandbox."""
-        if code:
-            installer = self.runtime.installer
-            target = await installer.locked(target, code, self.runtime.limits.install_seconds)
-            from_lock = server.pin is not None and not server.pin.approved_at
-            installer.copies.hold(code.digest, self.runtime.config.lock_file if from_lock else None)
-        if target.copy or target.permissions is not None:
-            target = await asyncio.to_thread(confinement.applied, server, target)
-        return target
-
-    async def _launch(self, server: Server) -> Multiplexer:
-        if server.pin and server.pin.permissions is not None:
-            # The trial of the sandbox mostly waits, so the copy is checked meanwhile.
-            self.runtime.spawn(asyncio.to_thread(sandbox.problem))
-        target = await self._to_run(server, server.located(), server.code)
-        channel = Channel(target, self.runtime.limits, self._trace(server, target))
-        channel.egress, mux = self._egress(server, target), Multiplexer(channel)
-        channel.transport = await StdioTransport.start(mux)
-        return mux
-
-    def _egress(self, server: Server, target: Target) -> Egress | None:
-        if (given := target.permissions) is None or isinstance(given.network, bool):
-            return None
-        # A host's name is kept in lower case, and so is a secret in it.
-        runtime, own = self.runtime, Masker(secret.lower() for secret in target.secrets)
-        return Egress(
-            server.name,
-            runtime.net,
-            lambda: server.permissions.network,
-            functools.partial(self.refused.emit, server),
-            lambda host: runtime.masker.text(own.text(host)),
-        )
 
     def _credentials(self, target: Callable[[], Target], owner: str) -> "Credentials":
         runtime, mask = self.runtime, self.runtime.masker.result_mask
@@ -138,12 +94,3 @@ class Connector:
         if isinstance(error, ServerError):
             error.never_ran()
         return error
-
-    def _trace(self, server: Server, target: Target) -> Trace | None:
-        if not self.runtime.trace:
-            return None
-        return functools.partial(self._traced, server.name, Masker(target.secrets))
-
-    def _traced(self, server: str, own: Masker, direction: str, message: Json) -> None:
-        if trace := self.runtime.trace:
-            trace(f"{server} {direction}", self.runtime.masker.value(own.value(message)))

@@ -16,7 +16,7 @@ from lockgate.host.inventory.server import Server
 from lockgate.host.runtime import Runtime
 from lockgate.model.server import Failure
 from lockgate.protocol.errors import ServerError, StoreUnavailable
-from lockgate.upstream import Throttled
+from lockgate.upstream.remote import Throttled
 
 # These do not depend on the request.
 _SERVER_FAULTS = frozenset(

@@ -15,7 +15,7 @@ from lockgate.host.inventory.server import Server
 from lockgate.policy import permissions
 from lockgate.protocol.wire import Json
 from lockgate.trust.state import CONNECTION_FIELDS
-from lockgate.upstream import Connection
+from lockgate.upstream.connection import Connection
 from lockgate.upstream.egress import Egress
 
 _DEFINITIONS_CHANGED = frozenset(

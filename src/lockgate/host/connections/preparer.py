@@ -28,7 +28,7 @@ from lockgate.protocol.errors import (
 )
 from lockgate.protocol.text import one_line
 from lockgate.trust import definitions
-from lockgate.upstream import Throttled
+from lockgate.upstream.remote import Throttled
 
 log = logging.getLogger(__name__)
 

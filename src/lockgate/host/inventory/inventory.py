@@ -38,7 +38,7 @@ from lockgate.protocol.errors import ConfigError, LockgateError, StoreUnavailabl
 from lockgate.protocol.text import one_line, suggestion
 from lockgate.protocol.wire import Json
 from lockgate.store import RESYNC, SECRETS, Table, Tx
-from lockgate.upstream import Peer
+from lockgate.upstream.peer import Peer
 
 if TYPE_CHECKING:
     from lockgate.auth.logins import Logins

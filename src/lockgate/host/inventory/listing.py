@@ -12,7 +12,7 @@ from lockgate.model.server import Handshake
 from lockgate.protocol.errors import RpcError, ServerError
 from lockgate.protocol.wire import at
 from lockgate.trust.definitions import KINDS, tool_names
-from lockgate.upstream import Connection, Listing
+from lockgate.upstream.connection import Connection, Listing
 
 _PAUSE_SECONDS = 0.25
 

@@ -22,7 +22,8 @@ from lockgate.protocol.errors import RpcError, ServerError
 from lockgate.protocol.wire import Json, as_object, at
 from lockgate.store import Store, Table, Tx
 from lockgate.trust import definitions
-from lockgate.upstream import Connection, RequestOptions
+from lockgate.upstream.call import RequestOptions
+from lockgate.upstream.connection import Connection
 
 # The digest of a page that no pin covers, by "SERVER_KEY/MANIFEST_TIME/URI_DIGEST".
 FIRST_READS = Table("first_page", str)

@@ -13,7 +13,7 @@ from lockgate.model.pin import Definitions, Pin
 from lockgate.model.server import Declared, Failure, Handshake
 from lockgate.protocol.wire import Json
 from lockgate.store import Table
-from lockgate.upstream import Hello
+from lockgate.upstream.peer import Hello
 
 
 class LastListing(Struct, frozen=True, omit_defaults=True):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from lockgate.config.schema import Rules
 from lockgate.config.variables import AddonSecrets, resolve
@@ -22,7 +22,10 @@ from lockgate.net import urls
 from lockgate.protocol.errors import ConfigError, LockgateError, TrustError
 from lockgate.protocol.text import command
 from lockgate.trust import confined, runners, state
-from lockgate.upstream import Connection, Peer
+from lockgate.upstream.peer import Peer
+
+if TYPE_CHECKING:
+    from lockgate.upstream.connection import Connection
 
 
 @dataclass(eq=False)
@@ -41,7 +44,7 @@ class Server:
     shadowed: Pin | None = None  # The pin of the user's entry that this project entry replaces.
     alias: str = ""  # Its name in the inventory, if that is not its own.
     served: bool = True  # False outside the one agent that this process serves.
-    embedded: Connection | None = None  # If it lives in this process, with no stored records.
+    embedded: "Connection | None" = None  # If it lives in this process, with no stored records.
     peer: Peer | None = None  # In `lockgate wrap`, the one client that it is served to.
     profile: str = ""  # That client's kind, which has a listing of its own.
     editor_roots: tuple[str, ...] = ()  # Those of that client's that its sandbox would lack.

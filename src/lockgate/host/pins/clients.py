@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lockgate.policy import apps
 from lockgate.protocol.errors import METHOD_NOT_FOUND, RpcError
 from lockgate.protocol.wire import Json
-from lockgate.upstream import Hello
+from lockgate.upstream.peer import Hello
 
 # All that an editor may declare. Servers add tools for these, or change them.
 _CAPABILITIES: Json = {

@@ -12,7 +12,7 @@ from lockgate.host.inventory.server import Server
 from lockgate.model.caller import LOCAL_USER
 from lockgate.protocol import versions
 from lockgate.protocol.wire import Json
-from lockgate.upstream import Hello
+from lockgate.upstream.peer import Hello
 
 
 def expected(server: Server, hello: Hello) -> LastListing | None:

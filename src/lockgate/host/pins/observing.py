@@ -9,7 +9,7 @@ from lockgate.model.pin import Definitions, Pin
 from lockgate.policy import schemas
 from lockgate.store import Tx
 from lockgate.trust import definitions
-from lockgate.upstream import Hello
+from lockgate.upstream.peer import Hello
 
 
 def observe(server: Server, live: LiveListing, pin: Pin | None) -> LastListing:

@@ -24,7 +24,7 @@ from lockgate.protocol.errors import LockgateError, StoreUnavailable
 from lockgate.protocol.wire import Json
 from lockgate.store import Tx
 from lockgate.trust.resource_text import screened, too_many
-from lockgate.upstream import Listing
+from lockgate.upstream.connection import Listing
 
 
 @dataclass

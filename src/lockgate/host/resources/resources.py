@@ -31,7 +31,7 @@ from lockgate.policy.permissions import Permissions
 from lockgate.protocol.errors import INVALID_PARAMS, RpcError, ServerError
 from lockgate.protocol.wire import Json
 from lockgate.trust import definitions
-from lockgate.upstream import RequestOptions
+from lockgate.upstream.call import RequestOptions
 
 
 class Location(Struct, frozen=True):

@@ -27,9 +27,10 @@ from lockgate.policy.masking import MASK
 from lockgate.protocol.text import command
 
 if TYPE_CHECKING:
-    from lockgate.net import Net
+    from lockgate.net.client import Net
 
 LAUNCHER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("launcher.py")))
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 _REMEMBERED, _EXPLAINED = 100, 3
 
 
@@ -38,7 +39,7 @@ class Egress:
     """What one server process may reach, and what it was refused."""
 
     server_name: str
-    net: "Net"
+    net: Callable[[], "Net"]
     hosts: Callable[[], bool | tuple[str, ...]]  # Asked each time, so a grant needs no restart.
     on_refused: Callable[[Refused], None]
     mask: Callable[[str], str]  # A server may put a secret in the name that it looks up.

@@ -1,9 +1,11 @@
-"""Runs just before bubblewrap, and becomes it: `launcher.py CHANNEL READ WRITE COMMAND...`.
+"""Runs just before bubblewrap, and becomes it: `launcher.py CHANNEL COMMAND READ WRITE`.
 
-It sends two messages down the socket CHANNEL: a seccomp listener that reports each connect(), and
-then the relay's sockets. READ and WRITE are the ends of the pipe behind bubblewrap's --info-fd.
+All four are descriptors. It waits for a message on the socket CHANNEL, which says that the file
+COMMAND now holds the command line. Then it sends two messages back: a seccomp listener that reports
+each connect(), and the relay's sockets. READ and WRITE are the ends of the pipe behind
+bubblewrap's --info-fd.
 
-Every start of a server waits for this script, so it imports as little as it can.
+A server's start can wait for this script, so it imports as little as it can.
 """
 
 import _socket
@@ -29,7 +31,11 @@ def main() -> None:
     if len(sys.argv) == 1:  # Only to see whether it can be done.
         _report_connects(libc)
         return
-    channel, info = _socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    channel, info = _socket.socket(fileno=int(sys.argv[1])), int(sys.argv[3])
+    if not channel.recv(1):
+        return
+    with os.fdopen(int(sys.argv[2]), "rb") as file:
+        command = file.read().split(b"\0")
     _send(channel, [_report_connects(libc)])
     if os.fork() == 0:
         _send(channel, _sockets_inside(libc, info))
@@ -41,7 +47,7 @@ def main() -> None:
     os.close(info)
     for number in _IGNORED_BY_PYTHON:
         libc.signal(number, None)
-    os.execve(sys.argv[4], sys.argv[4:], {})
+    os.execve(command[0], command, {})
 
 
 def _report_connects(libc: ctypes.CDLL) -> int:
@@ -66,7 +72,7 @@ def _report_connects(libc: ctypes.CDLL) -> int:
 
 def _sockets_inside(libc: ctypes.CDLL, info: int) -> list[int]:
     """Whoever made a user namespace may enter it with every capability, so port 53 can be had."""
-    os.close(int(sys.argv[3]))
+    os.close(int(sys.argv[4]))
     said = b""
     while b"}" not in said:
         if not (more := os.read(info, 4096)):

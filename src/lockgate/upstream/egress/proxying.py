@@ -14,8 +14,8 @@ from lockgate.net import urls
 from lockgate.net.proxies import Proxy, proxy_for
 from lockgate.net.urls import Url
 from lockgate.protocol.errors import ServerError
+from lockgate.upstream.egress import PROXY_VARIABLES
 
-VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 _HEAD_BYTES = 65536
 _HEAD = re.compile(rb"([A-Z]+) (/[!-~]*) (HTTP/1\.[01])\r\n((?:[\w-]+:[^\r\n\0]*\r\n)*)\r\n")
 _NOT_PLAIN = re.compile(rb"^(?:upgrade|transfer-encoding):", re.IGNORECASE | re.MULTILINE)
@@ -35,7 +35,7 @@ def applies(host: str, environ: Mapping[str, str]) -> bool:
 
 def ports(environ: Mapping[str, str]) -> set[int]:
     """Of every proxy that is named, of whatever kind."""
-    values = [value for name, value in environ.items() if name.lower() in VARIABLES]
+    values = [value for name, value in environ.items() if name.lower() in PROXY_VARIABLES]
     return {int(port) for it in values for port in re.findall(r":(\d{1,5})/?$", it.strip())}
 
 

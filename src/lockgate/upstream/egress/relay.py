@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import functools
 import logging
-import os
 import socket
 import struct
 import threading
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import CancelledError
-from pathlib import Path
 from typing import Any
 
 from lockgate.net import dial, guard
@@ -18,7 +16,7 @@ from lockgate.net.guard import Address
 from lockgate.net.proxies import Proxy, proxy_for
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.text import one_line
-from lockgate.upstream.egress import LAUNCHER, Egress, dns, proxying, unavailable
+from lockgate.upstream.egress import Egress, dns, proxying
 from lockgate.upstream.egress.connects import Connects, Join
 from lockgate.upstream.egress.routes import Route, Routes
 
@@ -32,9 +30,6 @@ _LOCAL_SECONDS = 2
 class Relay:
     def __init__(self, egress: Egress, environ: Mapping[str, str]) -> None:
         """`environ` is the server's, and says which proxy it would have used."""
-        if reason := unavailable():
-            remedy = "Set `network` to true or false in its entry."
-            raise ServerError("sandbox_unavailable", f"Here, {reason}", remedy=remedy).never_ran()
         self._egress, self._environ = egress, environ
         self._routes = Routes(egress, environ)
         self._loop = asyncio.get_running_loop()
@@ -42,28 +37,11 @@ class Relay:
         self._open = contextlib.ExitStack()
         self._closed = False
 
-    @contextlib.contextmanager
-    def launching(self) -> Iterator[tuple[list[str], list[str], list[int]]]:
-        """More options for bubblewrap, what goes before its command line, and the descriptors that
-        it must inherit. The relay runs from the end of the block until it is closed."""
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with contextlib.ExitStack() as on_error, contextlib.ExitStack() as passed:
-            on_error.enter_context(ours).setblocking(True)
-            descriptors = [theirs.detach(), *os.pipe()]
-            passed.callback(_close_descriptors, descriptors)
-            launcher = [*LAUNCHER, *map(str, descriptors)]
-            options = ["--info-fd", str(descriptors[-1])]
-            for path, content in _files().items():
-                descriptors.append(_holding(content))
-                options += ["--ro-bind-data", str(descriptors[-1]), str(path)]
-            for name in self._environ:
-                if name.lower() in proxying.VARIABLES:
-                    options += ["--unsetenv", name]
-            yield options, launcher, descriptors
-            on_error.pop_all()
+    def serve(self, channel: socket.socket) -> None:
+        """Until it is closed. Takes over a launcher's channel."""
         running, stop = socket.socketpair()
         self._open.enter_context(running)
-        serve = Connects(ours, self._dns_from_thread, self._route_from_thread).serve
+        serve = Connects(channel, self._dns_from_thread, self._route_from_thread).serve
         threading.Thread(target=serve, args=[stop], name="lockgate-egress", daemon=True).start()
 
     async def close(self) -> None:
@@ -154,7 +132,7 @@ class Relay:
             with contextlib.ExitStack() as opened:
                 most = None
                 if outer is None:
-                    async with asyncio.timeout(self._egress.net.limits.handshake_seconds):
+                    async with asyncio.timeout(self._egress.net().limits.handshake_seconds):
                         outer, most = await self._dial(route, inner, opened)
                 async with asyncio.TaskGroup() as both:
                     both.create_task(_copy(inner, outer, most))
@@ -175,7 +153,7 @@ class Relay:
         if not (may_go_direct and guard.zone_of(route.addresses[0]) == "private"):
             try:
                 if proxy := proxy_for(proxying.url_of(route.host, route.port), self._environ):
-                    found = await self._egress.net.resolve(proxy.host)
+                    found = await self._egress.net().resolve(proxy.host)
                     outer = opened.enter_context(await dial.connect(found, proxy.port))
                     return outer, await self._through(proxy, route, inner, outer)
             except (OSError, ServerError):
@@ -209,28 +187,6 @@ async def _copy(source: socket.socket, sink: socket.socket, most: int | None = N
         await asyncio.sleep(0)  # Neither call yields while its socket is ready.
     with contextlib.suppress(OSError):
         sink.shutdown(socket.SHUT_WR)
-
-
-def _files() -> dict[Path, str]:
-    """With the machine's own hosts file, a name would be resolved without the relay seeing it."""
-    wanted = {
-        "/etc/resolv.conf": "nameserver 127.0.0.1\nsearch .\n",
-        "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {socket.gethostname()}\n",
-    }
-    return {Path(name).resolve(): text for name, text in wanted.items() if Path(name).exists()}
-
-
-def _holding(text: str) -> int:
-    """A descriptor from which the text can be read."""
-    read, write = os.pipe()
-    os.write(write, os.fsencode(text))
-    os.close(write)
-    return read
-
-
-def _close_descriptors(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
 
 
 def _close(*sockets: socket.socket | None) -> None:

@@ -63,7 +63,7 @@ class Routes:
     async def _resolve(self, name: str) -> Sequence[Address]:
         try:
             async with self._lookups:
-                found = await self._egress.net.resolve(name)
+                found = await self._egress.net().resolve(name)
         except OSError as error:
             if proxying.applies(name, self._environ) and len(self._stand_ins) < _NAMES:
                 if name not in self._stand_ins:
@@ -80,7 +80,7 @@ class Routes:
 
     def find(self, address: Address, port: int) -> Route | None:
         """None if it is refused."""
-        allowed, rules = self._allowed(), self._egress.net.rules
+        allowed, rules = self._allowed(), self._egress.net().rules
 
         def refusal(name: str, to: Address | None) -> Refused | None:
             owner = _owner(to, port) if to else "other"

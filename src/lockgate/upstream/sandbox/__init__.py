@@ -6,6 +6,7 @@ what is its own. Whether a server is confined at all is for the host to say.
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +20,18 @@ from lockgate.upstream import launch
 from lockgate.upstream.repositories import Watch
 from lockgate.upstream.sandbox import folders, home, mounts, places, programs, system
 from lockgate.upstream.sandbox.home import HOME
-from lockgate.upstream.sandbox.system import launcher, problem, require
+from lockgate.upstream.sandbox.system import command_line, problem, require
 
-__all__ = ["Plan", "adapted", "for_install", "launcher", "plan", "problem", "require", "variables"]
+__all__ = [
+    "Plan",
+    "adapted",
+    "command_line",
+    "for_install",
+    "plan",
+    "problem",
+    "require",
+    "variables",
+]
 
 _OUTSIDE_ONLY = ("XDG_", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "TMP", "TEMP")
 # These say nothing private. Proxies and registries may hold passwords.
@@ -120,8 +130,8 @@ def for_install(
     scratch = ["--tmpfs", str(HOME), "--tmpfs", str(places.TMP)]
     options = [*system.ISOLATED, "--share-net", *scratch, *table.options(folder)]
     options += [*mounts.setenv({"HOME": str(HOME), **_inside(env)}), "--chdir", str(folder)]
-    with launcher(options, command) as (line, descriptor):
-        yield line, [descriptor]
+    with tempfile.TemporaryFile() as file:
+        yield command_line(file, options, command), [file.fileno()]
 
 
 def _inside(env: Mapping[str, str]) -> dict[str, str]:

@@ -63,8 +63,9 @@ def credentials() -> list[Path]:
 
 
 def holds_credentials(path: Path) -> bool:
-    known = credentials()
-    return within(path, known) or within(path.resolve(), (it.resolve() for it in known))
+    known, real = credentials(), path.resolve()
+    around = {str(it) for it in (real, *real.parents)}  # As text, which is several times faster.
+    return within(path, known) or not around.isdisjoint(map(os.path.realpath, known))
 
 
 def secrets(sources: Iterable[Path]) -> Iterator[Path]:
@@ -91,7 +92,7 @@ def absolute(text: str, folder: str) -> Path:
 
 
 def within(path: Path, folders: Iterable[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
+    return not {path, *path.parents}.isdisjoint(folders)
 
 
 def outermost(paths: Iterable[Path]) -> list[Path]:

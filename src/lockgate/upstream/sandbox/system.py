@@ -1,15 +1,14 @@
 """Starting bubblewrap, and whether this system can."""
 
-import contextlib
 import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import IO
 
 from lockgate.config.limits import Limits
 from lockgate.protocol.errors import ServerError
@@ -55,12 +54,11 @@ def require() -> None:
         raise ServerError("sandbox_unavailable", f"This needs a sandbox, but {reason}")
 
 
-@contextlib.contextmanager
-def launcher(options: Sequence[str], command: Sequence[str]) -> Iterator[tuple[list[str], int]]:
-    """The command line, and a descriptor that it must inherit.
+def command_line(file: IO[bytes], options: Sequence[str], command: Sequence[str]) -> list[str]:
+    """Bubblewrap's, which must inherit the empty `file`.
 
-    The options travel in a file without a name. They hold the server's environment, which must
-    neither show in a process list nor act on bubblewrap itself, as LD_PRELOAD would.
+    The options travel in that file. They hold the server's environment, which must neither
+    show in a process list nor act on bubblewrap itself, as LD_PRELOAD would.
     """
     if (program := _bubblewrap()) is None:
         raise ServerError(
@@ -70,10 +68,9 @@ def launcher(options: Sequence[str], command: Sequence[str]) -> Iterator[tuple[l
         )
     if any("\0" in option for option in options):
         raise ValueError("a name or a value holds a NUL character")
-    with tempfile.TemporaryFile() as file:
-        file.write(b"".join(os.fsencode(option) + b"\0" for option in options))
-        file.seek(0)
-        yield [program, "--args", str(file.fileno()), "--", *command], file.fileno()
+    file.write(b"".join(os.fsencode(option) + b"\0" for option in options))
+    file.seek(0)
+    return [program, "--args", str(file.fileno()), "--", *command]
 
 
 def limited(command: Sequence[str], limits: Limits) -> list[str]:

@@ -7,7 +7,7 @@ import httpx2
 from mcp.client.oauth import OAuthUnavailableError
 
 from lockgate.model.server import Target
-from lockgate.net import Client, Net
+from lockgate.net.client import Client, Net
 from lockgate.net.urls import origin
 from lockgate.protocol.errors import LockgateError
 
