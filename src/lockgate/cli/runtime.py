@@ -171,9 +171,11 @@ def stop_signal() -> Iterator[asyncio.Event]:
 def rare_collections() -> Iterator[None]:
     """For a gateway. Calls free their objects themselves, yet by default the cycle collector walks
     those in flight over and over: that was a quarter of a call's cost, and most of its p99.
+    It now runs only while the heap grows, so the older generations must follow soon: a closed
+    connection is a cycle, and thousands of them would pile up.
     The event loop also gets the interpreter back sooner from a thread that has a large message."""
     before, interval = gc.get_threshold(), sys.getswitchinterval()
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 0, 0)
     sys.setswitchinterval(0.001)
     try:
         yield

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import ipaddress
 import time
 from typing import Annotated
@@ -72,6 +73,7 @@ async def serve(
         async with open_core(locked=locked, serving=True) as core:
             app = App(core, no_auth=no_auth, trace=tracer())
             app.part("metrics")  # Counts from the first call on.
+            gc.freeze()  # All this stays, so a full collection is shorter without it.
             if announce:  # Before the first answer, so that whoever gets one can read the key.
                 service = as_json or not _is_loopback(host)
                 await _announce(app, server.url_of(listener), service=service)

@@ -152,6 +152,7 @@ class Reply(Struct, eq=False):
         self._finishing = True
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = None  # Its CancelledError refers back, and would make a cycle.
         if self._stream:
             self._stream.writer.cancel()
 

@@ -88,6 +88,7 @@ class HttpConnection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._pool.connections.discard(self)
+        del self._parser  # It refers back, so only the cycle collector would free the two.
         # In TLS 1.3 a server refuses a client's certificate only after the handshake.
         if isinstance(error, ssl.SSLError) and not self.received:
             self._refused = tls.alert(error, self.origin)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Callable, Coroutine
+from functools import cached_property
 from typing import Any
 
 from lockgate.config.limits import Limits
@@ -40,7 +41,6 @@ class Channel:
         self.mask_credentials: Callable[[bytes], bytes] | None = None
         self._forwards = target.entry.forward_identity
         self._tasks: set[asyncio.Task[None]] = set()
-        self._masker = Masker(target.secrets)
 
     def agree(self, version: str) -> None:
         self.version, self.legacy = version, version < MODERN
@@ -123,6 +123,10 @@ class Channel:
     def mask(self, data: bytes | bytearray) -> str:
         """Mask a server's output. Do it before truncating, since half a secret is not found."""
         return self._masker.text(self.without_tokens(bytes(data)).decode(errors="replace"))
+
+    @cached_property
+    def _masker(self) -> Masker:
+        return Masker(self.target.secrets)
 
     def excerpt(self, data: bytes) -> str:
         return text.one_line(self.mask(data[:8192]).strip()[:200])

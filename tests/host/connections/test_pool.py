@@ -62,3 +62,12 @@ async def test_a_shared_process_is_kept_however_long_it_is_idle(project, other):
         core.pool.expire()
         assert await call(core, "bo") is None
     assert len(other.pids) == 2  # The review's, and this one.
+
+
+async def test_users_who_are_shown_the_same_listing_share_one_copy(project, fake):
+    async with project.core() as core:
+        server = core.servers["s"]
+        assert [await call(core, user) for user in ("an", "bo")] == [None] * 2
+        first, second = (it.digests for it in core.pool.connections.values())
+        assert first is second
+        assert first.keys() == server.approved.keys()

@@ -337,7 +337,7 @@ class Inventory(Mapping[str, Server]):
             for key, (seen, health) in zip(keys, records, strict=True):
                 server_key, _, owner = key.partition("/")
                 if server := self._by_key.get(server_key):
-                    _set(server.seen, owner, seen)
+                    _set(server.seen, owner, seen and server.one_copy(seen))
                     _set(server.health, owner, health)
             self.changed()
 
@@ -359,7 +359,8 @@ class Inventory(Mapping[str, Server]):
         def apply() -> None:
             before = [server.pin for server in servers]
             for server, ((own, shadowed), rest, keys, early) in zip(servers, records, strict=True):
-                server.drift, server.seen, server.health = rest
+                server.drift, seen, server.health = rest
+                server.seen = {owner: server.one_copy(it) for owner, it in seen.items()}
                 server.shadowed, server.early = shadowed, early
                 if (pin := shadowing.pin_in_force(own, shadowed)) != server.pin:
                     server.pin = pin

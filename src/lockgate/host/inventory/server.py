@@ -59,6 +59,13 @@ class Server:
     breakers: dict[str, Breaker] = field(default_factory=dict)
     # What users' own processes and sessions list, by Caller.who, for as long as they run.
     own_listings: dict[str, LastListing] = field(default_factory=dict)
+    _latest: LastListing | None = field(default=None, repr=False)
+
+    def one_copy(self, seen: LastListing) -> LastListing:
+        """An equal listing. Most users are shown the same, and it is kept once for all of them."""
+        if self._latest is None or seen != self._latest:
+            self._latest = seen
+        return self._latest
 
     @property
     def name(self) -> str:

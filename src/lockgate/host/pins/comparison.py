@@ -68,6 +68,7 @@ class Comparer:
                 await self._publish_own(server, user, seen)
             elif seen != before or owner in server.health:
                 await self._publish(server, owner, seen, before)
+        seen = server.one_copy(seen)
         if user:
             self.inventory.note_own_listing(server, user, seen)
         if not private:
