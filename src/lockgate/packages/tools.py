@@ -21,7 +21,7 @@ from lockgate.model.server import STDERR_FOLLOWS, Target
 from lockgate.protocol import text
 from lockgate.protocol.errors import ServerError, TrustError
 from lockgate.trust.runners import Request
-from lockgate.upstream import launch
+from lockgate.upstream import inherited, launch
 from lockgate.upstream.groups import Group
 
 _SHOWN = 1500
@@ -143,6 +143,7 @@ class Job:
         mine = {k: v for k, v in self.env.items() if "@" not in v or not _is_index(k)}
         env = launch.environment(mine, env)
         with sandbox.for_install(command, env, folder, read) as (words, descriptors):
+            inherited.withhold()
             return await self._run(words, cwd=Path("/"), env={}, keep=descriptors)
 
     async def _run(

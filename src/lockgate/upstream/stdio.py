@@ -20,7 +20,7 @@ from lockgate.net.polling import wait_until_set, wait_while
 from lockgate.protocol import text
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.framing import Lines
-from lockgate.upstream import launch, sandbox
+from lockgate.upstream import inherited, launch, sandbox
 from lockgate.upstream.call import Call, Transport
 from lockgate.upstream.egress import Egress, unavailable
 from lockgate.upstream.egress.launching import Launcher
@@ -101,6 +101,7 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
         plan = await self._plan(command, env, cwd)
         with tempfile.TemporaryFile() as file:
             line = sandbox.command_line(file, plan.options, plan.command)
+            inherited.withhold()
             await self._spawn(line, env={}, cwd="/", pass_fds=[file.fileno()])
         self._watch(plan.watch)
 
@@ -116,17 +117,17 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
         if reason := unavailable():
             remedy = "Set `network` to true or false in its entry."
             raise ServerError("sandbox_unavailable", f"Here, {reason}", remedy=remedy).never_ran()
-        with contextlib.closing(launcher or await Launcher.start()) as launcher:
-            plan = await self._plan(command, env, cwd)
-            options = [*plan.options, *launcher.options(env)]
-            line = sandbox.command_line(launcher.options_file, options, plan.command)
-            self._process, channel = launcher.run(line, self)
         with contextlib.ExitStack() as on_error:
-            on_error.enter_context(channel)
-            on_error.callback(self._process.close)
+            with contextlib.closing(launcher or await Launcher.start()) as launcher:
+                plan = await self._plan(command, env, cwd)
+                options = [*plan.options, *launcher.options(env)]
+                line = sandbox.command_line(launcher.options_file, options, plan.command)
+                self._adopt(launcher.process)  # Before anything runs that could outlive us.
+                on_error.callback(self._process.close)
+                on_error.callback(self._group.kill)
+                channel = on_error.enter_context(launcher.run(line, self))
             from lockgate.upstream.egress.relay import Relay  # While the server starts.
 
-            self._adopt()
             self._relay = Relay(egress, env)
             self._relay.serve(channel)
             on_error.pop_all()
@@ -149,12 +150,13 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
         options |= dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         if _WINDOWS and launch.is_batch(command[0]):
             line = launch.batch_line(command)
-            self._process, _ = await loop.subprocess_shell(lambda: self, line, **options)
+            process, _ = await loop.subprocess_shell(lambda: self, line, **options)
         else:
-            self._process, _ = await loop.subprocess_exec(lambda: self, *command, **options)
-        self._adopt()
+            process, _ = await loop.subprocess_exec(lambda: self, *command, **options)
+        self._adopt(process)
 
-    def _adopt(self) -> None:
+    def _adopt(self, process: asyncio.SubprocessTransport) -> None:
+        self._process = process
         self._stdin = CoalescingTransport(
             cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
         )

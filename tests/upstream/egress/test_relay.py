@@ -86,7 +86,7 @@ async def sandbox():
                 command = command_line(
                     launcher.options_file, options, [sys.executable, "-c", EVALUATE]
                 )
-                box.process, channel = launcher.run(command, box)
+                box.process, channel = launcher.process, launcher.run(command, box)
             relay.serve(channel)
             stack.callback(box.process.close)
             stack.push_async_callback(box.exited.wait)

@@ -62,10 +62,11 @@ class Server:
     _latest: LastListing | None = field(default=None, repr=False)
 
     def one_copy(self, seen: LastListing) -> LastListing:
-        """An equal listing. Most users are shown the same, and it is kept once for all of them."""
-        if self._latest is None or seen != self._latest:
-            self._latest = seen
-        return self._latest
+        """An equal listing, in the same order. Most users have the same, and it is kept once."""
+        latest = self._latest
+        if latest is None or seen != latest or list(seen.digests) != list(latest.digests):
+            self._latest = latest = seen
+        return latest
 
     @property
     def name(self) -> str:

@@ -13,11 +13,12 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from lockgate.upstream import inherited
 from lockgate.upstream.egress import LAUNCHER, PROXY_VARIABLES
 
 
 class Launcher:
-    _process: asyncio.SubprocessTransport
+    process: asyncio.SubprocessTransport
 
     def __init__(self, opened: contextlib.ExitStack) -> None:
         self._opened, self._unused = opened, opened.enter_context(contextlib.ExitStack())
@@ -35,7 +36,8 @@ class Launcher:
         with contextlib.ExitStack() as opened:
             self = cls(opened)
             own = [self._theirs.fileno(), self._command.fileno(), *self._info]
-            self._process, _ = await asyncio.get_running_loop().subprocess_exec(
+            inherited.withhold()
+            self.process, _ = await asyncio.get_running_loop().subprocess_exec(
                 asyncio.SubprocessProtocol,
                 *(*LAUNCHER, *map(str, own)),
                 stdin=subprocess.PIPE,
@@ -46,7 +48,7 @@ class Launcher:
                 env={},
                 cwd="/",
             )
-            self._unused.callback(self._process.close)
+            self._unused.callback(self.process.close)
             self._theirs.close()
             self._opened = opened.pop_all()
         return self
@@ -61,18 +63,16 @@ class Launcher:
                 options += ["--unsetenv", name]
         return options
 
-    def run(
-        self, command: Sequence[str], protocol: asyncio.SubprocessProtocol
-    ) -> tuple[asyncio.SubprocessTransport, socket.socket]:
-        """Gives the process and the channel for its relay, which are now the caller's."""
+    def run(self, command: Sequence[str], protocol: asyncio.SubprocessProtocol) -> socket.socket:
+        """Gives the channel for its relay. That and the process are now the caller's."""
         if any("\0" in word for word in command):
             raise ValueError("an argument holds a NUL character")
         self._command.write(b"\0".join(map(os.fsencode, command)))
         self._command.seek(0)
         self._channel.send(b".")
-        self._process.set_protocol(protocol)
+        self.process.set_protocol(protocol)
         self._unused.pop_all()
-        return self._process, self._channel
+        return self._channel
 
     def close(self) -> None:
         """Ends the process too, unless it was given a command."""
