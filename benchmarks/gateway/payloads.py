@@ -19,7 +19,7 @@ from tests.support import processes
 
 MB = 1_000_000
 _TURN_BYTES = 20 * MB
-_ROUNDS = 7
+_ROUNDS = 21
 _START_SECONDS = 4  # By then a new gateway has compiled the console's templates.
 _PACE_SECONDS = 0.01  # Between a bystander's calls.
 _REPEATS = 3  # Of a load, back to back.
