@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
 
 import pytest
@@ -111,3 +112,11 @@ async def test_large_work_leaves_the_event_loop_and_users_take_turns(flight):
         assert await other.work(current) is other
         await asyncio.gather(*(it.work(done.append, it.user) for it in (heavy,) * 3 + (other,)))
     assert done == ["a", "b", "a", "a"]
+
+
+async def test_the_cycle_collector_waits_for_large_work_even_if_that_fails():
+    room = Flight(Limits())
+    assert await room.work("an", gc.isenabled) is False
+    with pytest.raises(ValueError, match="invalid literal"):
+        await room.work("an", int, "x")
+    assert gc.isenabled()

@@ -9,6 +9,7 @@
 """
 
 import asyncio
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -81,6 +82,17 @@ def decoded_size(data: bytes) -> int:
     return len(data) + _VALUE_BYTES * data.count(b",")
 
 
+def _uncollected(function: Callable[[*Args], T], *args: *Args) -> T:
+    """The cycle collector would walk a growing value again and again, while no other call moves."""
+    if not gc.isenabled():
+        return function(*args)
+    gc.disable()
+    try:
+        return function(*args)
+    finally:
+        gc.enable()
+
+
 class _Waiter(NamedTuple):
     share: Share
     size: int
@@ -133,8 +145,8 @@ class Flight:
     async def work(self, user: str, function: Callable[[*Args], T], *args: *Args) -> T:
         """Each user has one job at the thread at a time, so users take turns."""
         async with self._turns.setdefault(user, asyncio.Lock()):
-            run = copy_context().run
-            return await asyncio.get_running_loop().run_in_executor(_thread, run, function, *args)
+            loop, run = asyncio.get_running_loop(), copy_context().run
+            return await loop.run_in_executor(_thread, run, _uncollected, function, *args)
 
     def _deadline(self, waiter: _Waiter, began: float, in_the_way: InTheWay) -> float:
         # A result's call has run, so it waits for as long as the queue moves.
