@@ -6,6 +6,7 @@ import json
 import socket
 import sys
 from ipaddress import ip_address
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +41,8 @@ for line in sys.stdin:
 """
 BWRAP = ["--unshare-all", "--die-with-parent", "--ro-bind", "/", "/", "--dev", "/dev"]
 BWRAP += ["--proc", "/proc", "--tmpfs", "/tmp", "--cap-drop", "ALL"]
+for folder in (sys.base_prefix, sys.prefix, Path(__file__).parents[3]):  # They may be in /tmp.
+    BWRAP += ["--ro-bind", str(folder), str(folder)]
 
 
 class Sandbox(asyncio.SubprocessProtocol):
