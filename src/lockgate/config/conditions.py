@@ -14,17 +14,18 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lockgate.config.limits import RULE_CHARACTERS, RULE_COST, RULE_TURNS, RULE_VALUES
+from lockgate.protocol import lazy
 from lockgate.protocol.wire import Json, at
 
 if TYPE_CHECKING:
     from cel_expr_python import cel
 
 # `args`, and the fields selected from it. A name that is called, as in `.size()`, is no field.
-_PATH = re.compile(r"\bargs\b((?:\.[A-Za-z_]\w*+(?!\s*+(?:\(|//)))*+)", re.ASCII)
-_FIELD = re.compile(r"""(?:(?<!\bcaller)\.\s*+|\[\s*+["'])([\w-]++)(?!\s*+\()""")
-_LOOP = re.compile(r"\b(?:all|exists|exists_one|map|filter)\s*+(?:\(|//)")
-_PATTERN = re.compile(r"""\.matches\(\s*+(r?"(?:[^"\\]|\\.)*+"|r?'(?:[^'\\]|\\.)*+')\s*+\)""")
-_STATUS = re.compile(r"^[A-Z_]+: (?:ERROR: <input>:)?| \[[A-Z_]+\]$| \(in container ''\)")
+_PATH = lazy.regex(r"\bargs\b((?:\.[A-Za-z_]\w*+(?!\s*+(?:\(|//)))*+)", re.ASCII)
+_FIELD = lazy.regex(r"""(?:(?<!\bcaller)\.\s*+|\[\s*+["'])([\w-]++)(?!\s*+\()""")
+_LOOP = lazy.regex(r"\b(?:all|exists|exists_one|map|filter)\s*+(?:\(|//)")
+_PATTERN = lazy.regex(r"""\.matches\(\s*+(r?"(?:[^"\\]|\\.)*+"|r?'(?:[^'\\]|\\.)*+')\s*+\)""")
+_STATUS = lazy.regex(r"^[A-Z_]+: (?:ERROR: <input>:)?| \[[A-Z_]+\]$| \(in container ''\)")
 _KINDS = {
     "int": "a number",
     "double": "a number",

@@ -11,6 +11,7 @@ from msgspec import inspect
 
 from lockgate.config.limits import FILE_DEPTH
 from lockgate.config.schema import Settings
+from lockgate.protocol import lazy
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.wire import Json, deeper_than
 
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 # tomllib's time and memory grow with the square of a dotted key's length.
 _KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
-_LONG_KEY = re.compile(rf"{_KEY_PART}(?:{_KEY_PART}){{{FILE_DEPTH}}}")
+_LONG_KEY = lazy.regex(rf"{_KEY_PART}(?:{_KEY_PART}){{{FILE_DEPTH}}}")
 
 
 def parse(text: str, source: str) -> Settings:

@@ -22,13 +22,14 @@ from lockgate.model.entry import Entry
 from lockgate.model.permissions import Permissions
 from lockgate.model.secrets import find, find_in_command, is_secret, looks_secret
 from lockgate.model.server import Declared, Target
+from lockgate.protocol import lazy
 from lockgate.protocol.errors import ConfigError
 from lockgate.protocol.headers import HEADER_NAME
 
-_VARIABLE = re.compile(  # Looking ahead for the closing brace keeps it linear.
+_VARIABLE = lazy.regex(  # Looking ahead for the closing brace keeps it linear.
     r"\$\$\{|\$\{(?=[^{}]*+\})(?:(env|secret|file):(?!-))?([^{}]+?)(?::-([^{}]*))?\}"
 )
-ADDON_SCHEME = re.compile(r"(?!(?:env|secret|file)$)[a-z][a-z0-9_-]*")
+ADDON_SCHEME = lazy.regex(r"(?!(?:env|secret|file)$)[a-z][a-z0-9_-]*")
 AddonSecrets = Mapping[str, str | ConfigError]  # By "SCHEME:NAME".
 _TLS_FILES = ("ca_file", "client_cert", "client_key")
 _OAUTH_TEMPLATES = ("client_id", "client_secret", "issuer", "private_key")

@@ -17,9 +17,10 @@ from msgspec import Struct
 
 from lockgate.config.schema import ConsentMode
 from lockgate.model.entry import TransportChoice
+from lockgate.protocol import lazy
 
-REFERENCE = re.compile(r"\{\{ ?(secret|env):([^{}\s]+) ?\}\}")
-_PROGRAM = re.compile(r"(?:.*[\\/])?lockgate(?:\.exe|[@=].*)?", re.IGNORECASE)
+REFERENCE = lazy.regex(r"\{\{ ?(secret|env):([^{}\s]+) ?\}\}")
+_PROGRAM = lazy.regex(r"(?:.*[\\/])?lockgate(?:\.exe|[@=].*)?", re.IGNORECASE)
 _OPTIONS = ("--server", "--transport", "--consent")
 _REPEATED = {"--header": "headers", "--env": "env"}
 

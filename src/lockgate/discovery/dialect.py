@@ -21,6 +21,7 @@ from lockgate.discovery.editors import Editor
 from lockgate.model.candidate import Candidate, Input, Source, input_name, inputs_in, placeholder
 from lockgate.model.entry import Entry, OAuth, ToolRule, TransportChoice
 from lockgate.model.secrets import looks_secret
+from lockgate.protocol import lazy
 from lockgate.protocol.text import reason
 from lockgate.protocol.wire import Json, as_list
 
@@ -57,7 +58,7 @@ _UNSUPPORTED = {
     "sandboxEnabled": "it runs in the editor's own sandbox",
 }
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_VARIABLE = re.compile(
+_VARIABLE = lazy.regex(
     rf"\$\{{(?P<inner>[^{{}}]+)\}}|\{{(?P<braces>(?:env|file):[^{{}}]+)\}}"
     rf"|\$(?P<bare>{_NAME})|%(?P<percent>{_NAME})%|\$\{{"
 )

@@ -9,16 +9,18 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-_INTERPRETER = re.compile(r"(python|pypy|py|node|tsx|ts-node|ruby|perl|php|lua|java|pwsh)[\d.]*")
+from lockgate.protocol import lazy
+
+_INTERPRETER = lazy.regex(r"(python|pypy|py|node|tsx|ts-node|ruby|perl|php|lua|java|pwsh)[\d.]*")
 # These read what to run from the folder, or hide it in a script of their own.
-_PROJECT_TOOL = re.compile(
+_PROJECT_TOOL = lazy.regex(
     r"npm|pnpm|yarn|bun|deno|uv|poetry|pdm|hatch|pipenv|pixi|conda|make|just|task|mise|cargo|go"
     r"|dotnet|mvn|gradle|sbt|mix|bundle|composer|swift|nix|docker-compose|env|cmd|powershell"
     r"|(ba|z|da|fi)?sh"
 )
 _PACKAGE_RUNNERS = (("pnpm", "dlx"), ("yarn", "dlx"), ("uv", "tool"), ("npm", "exec"))
-_CODE = re.compile(r".*\.([cm]?[jt]sx?|py|rb|pl|php|lua|sh|ps1|jar|dll|wasm|whl|tgz)(:\w+)?")
-_REGISTRY = re.compile(rb"^[^#;\n]*(?:registry|scopes)", re.MULTILINE)
+_CODE = lazy.regex(r".*\.([cm]?[jt]sx?|py|rb|pl|php|lua|sh|ps1|jar|dll|wasm|whl|tgz)(:\w+)?")
+_REGISTRY = lazy.regex(rb"^[^#;\n]*(?:registry|scopes)", re.MULTILINE)
 _SETTINGS = {
     **dict.fromkeys(("npx", "npm", "pnpm", "pnpx"), (".npmrc",)),
     **dict.fromkeys(("bunx", "bun"), (".npmrc", "bunfig.toml")),

@@ -10,12 +10,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from lockgate.protocol import lazy
+
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'  # An open one matches too, so nothing is scanned twice.
 # The first branch of each takes all that stays, up to the next thing to blank.
-_COMMENT = re.compile(rf'(?:{_STRING}|[^"/]++)++|(//[^\r\n]*|/\*(?s:.*?)\*/)|/\*(?s:.*)')
-_TRAILING_COMMA = re.compile(rf'(?:{_STRING}|[^",]++|,(?!\s*+[}}\]]))++|(,)')
-_GAP = re.compile(r"[\s,:]*")
-_REST_OF_LINE = re.compile(r"[ \t]*(,?)[ \t]*(?://[^\r\n]*)?(?=\r?\n)")
+_COMMENT = lazy.regex(rf'(?:{_STRING}|[^"/]++)++|(//[^\r\n]*|/\*(?s:.*?)\*/)|/\*(?s:.*)')
+_TRAILING_COMMA = lazy.regex(rf'(?:{_STRING}|[^",]++|,(?!\s*+[}}\]]))++|(,)')
+_GAP = lazy.regex(r"[\s,:]*")
+_REST_OF_LINE = lazy.regex(r"[ \t]*(,?)[ \t]*(?://[^\r\n]*)?(?=\r?\n)")
 _decode = json.JSONDecoder().raw_decode
 
 

@@ -30,18 +30,18 @@ from lockgate.model.candidate import Candidate, Source
 from lockgate.model.entry import QUESTION_KINDS, Entry
 from lockgate.model.secrets import looks_secret
 from lockgate.model.server import UNLISTED, Declared, Launch, Wrapped
-from lockgate.protocol import wire
+from lockgate.protocol import lazy, wire
 from lockgate.protocol.wire import Json, as_object
 
 WORKSPACE = "${workspaceFolder}"
 WRAPPED = "wrap"  # The `via` of a candidate that runs through Lockgate already.
 # An install writes these so that Lockgate finds its own files. They are not the server's.
-OWN_VARIABLES = re.compile(
+OWN_VARIABLES = lazy.regex(
     r"LOCKGATE_.*|(XDG_CONFIG|XDG_DATA|CODEX|COPILOT)_HOME|DBUS_SESSION_BUS_ADDRESS"
 )
 # Names, with commas, of the variables that an editor passes only because Lockgate needs them.
 ONLY = "LOCKGATE_ONLY"
-_VARIABLE = re.compile(r"\$\$\{|\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")
+_VARIABLE = lazy.regex(r"\$\$\{|\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")
 
 
 class EditorEntry(Struct, frozen=True):

@@ -7,12 +7,13 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from lockgate.model.entry import Entry
+from lockgate.protocol import lazy
 from lockgate.protocol.errors import ConfigError
 
 Vector = Literal["config", "registry", "well_known", "paste"]
 VECTORS: tuple[Vector, ...] = ("config", "registry", "well_known", "paste")  # By priority.
 
-_INPUT = re.compile(r"\$\$\{|\$\{input:([\w.-]+)\}")  # The first branch skips an escape.
+_INPUT = lazy.regex(r"\$\$\{|\$\{input:([\w.-]+)\}")  # The first branch skips an escape.
 
 
 class Source(Struct, frozen=True, omit_defaults=True):

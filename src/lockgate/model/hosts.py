@@ -8,14 +8,16 @@ from ipaddress import IPv6Address, ip_address
 
 from msgspec import Struct
 
+from lockgate.protocol import lazy
+
 ANY_PUBLIC = "*"
 THIS_MACHINE = "localhost"
 
-_FORM = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[^:]+))(?::(?P<port>[0-9]{1,5}))?")
+_FORM = lazy.regex(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[^:]+))(?::(?P<port>[0-9]{1,5}))?")
 # The last label is no number, which a resolver would read as part of an address.
-_NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*(?![0-9]+$|0x)[a-z0-9_][a-z0-9_-]{0,62}")
-_URL = re.compile(r"(?<![\w+])([a-z][a-z0-9+]*)://(?:[^\s/]*@)?([\w.:,\[\]-]+)", re.IGNORECASE)
-_SETTING = re.compile(r"(.*?)(?:HOST|HOSTNAME|HOSTS|ADDR|ADDRESS|ENDPOINT|SERVER|DOMAIN|BROKERS)")
+_NAME = lazy.regex(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*(?![0-9]+$|0x)[a-z0-9_][a-z0-9_-]{0,62}")
+_URL = lazy.regex(r"(?<![\w+])([a-z][a-z0-9+]*)://(?:[^\s/]*@)?([\w.:,\[\]-]+)", re.IGNORECASE)
+_SETTING = lazy.regex(r"(.*?)(?:HOST|HOSTNAME|HOSTS|ADDR|ADDRESS|ENDPOINT|SERVER|DOMAIN|BROKERS)")
 _NO_HOST = ("file", "sqlite", "s3", "gs", "unix")  # Schemes.
 _SCHEME_PORTS = {
     "http": 80,

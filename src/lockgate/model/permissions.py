@@ -1,11 +1,11 @@
 """What a confined server may use."""
 
-import re
-
 from msgspec import Struct
 
+from lockgate.protocol import lazy
+
 # What can be granted. Lockgate's own variables hold its keys.
-VARIABLE = re.compile(r"(?!LOCKGATE_)[A-Za-z_][A-Za-z0-9_]*")
+VARIABLE = lazy.regex(r"(?!LOCKGATE_)[A-Za-z_][A-Za-z0-9_]*")
 
 
 class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -17,32 +17,33 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from lockgate.model.entry import Entry
+from lockgate.protocol import lazy
 from lockgate.protocol.wire import Json
 
 HIDDEN = "<secret>"
 
 # Pins and lockfiles depend on this pattern: a change to it would ask for new approvals.
-_NAME = re.compile(
+_NAME = lazy.regex(
     r"secret|token|passw|passphrase|credential|authorization|cookie|api.?key"
     r"|(?:^|[_.-])(?:key|pat|pass|auth|dsn)(?:$|[_.-])",
     re.IGNORECASE,
 )
 # A switch, or a setting about a secret.
-_NOT_THE_SECRET = re.compile(
+_NOT_THE_SECRET = lazy.regex(
     r"^-+(?:no|skip|disable|enable|use|require|allow|with|without)-|tokeniz"
     r"|[_.-](?:file|path|dir|url|uri|endpoint|host|port|server|mcp|type|mode|method|provider"
     r"|name|user|username|scopes?|limit|count|ttl|env|var|stdin|(?:client|tenant|project).id)$",
     re.IGNORECASE,
 )
-_VAGUE_NAME = re.compile(r"(?:^|[_.-])(?:key|auth)$", re.IGNORECASE)
+_VAGUE_NAME = lazy.regex(r"(?:^|[_.-])(?:key|auth)$", re.IGNORECASE)
 _SWITCH = frozenset({"", "true", "false", "yes", "no", "on", "off", "none", "null", "0", "1"})
-_PATH = re.compile(r"(?:~|\.\.?)/|[A-Za-z]:\\|/[\w.-]++/(?=.*[._-])")
+_PATH = lazy.regex(r"(?:~|\.\.?)/|[A-Za-z]:\\|/[\w.-]++/(?=.*[._-])")
 
-_KNOWN_TOKEN = re.compile(
+_KNOWN_TOKEN = lazy.regex(
     r"(?<![\w.-])(?:gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_(?:live|test)_|xox[abp]-|AKIA|AIza"
     r"|ntn_|eyJ)[\w.-]{16,}+"
 )
-_LETTERS = re.compile(r"[A-Z]?[a-z]{3,}+|[A-Z]{4,}(?![a-z])")
+_LETTERS = lazy.regex(r"[A-Z]?[a-z]{3,}+|[A-Z]{4,}(?![a-z])")
 # Each letter, and those that often follow it in English words.
 _FOLLOWERS = """
     a:bcdfgiklmnprstuvwxy b:aeijloprsuy c:acehiklmorstuy d:abdeilmorstuy e:abcdefgiklmnopqrstuvwxy
@@ -52,24 +53,24 @@ _FOLLOWERS = """
     w:aehinors x:cipt y:eimnopst z:aeio
 """
 _COMMON_PAIRS = frozenset((row[0], then) for row in _FOLLOWERS.split() for then in row[2:])
-_ID = re.compile(r"[0-9a-f-]+", re.IGNORECASE)
+_ID = lazy.regex(r"[0-9a-f-]+", re.IGNORECASE)
 
-_SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) )?", re.IGNORECASE)
-_FLAG = re.compile(r"--?[\w.-]+")
-_ONE_SETTING = re.compile(r"([\w.-]++)(?:=|:(?!//) ?)(?!.*; ?[\w ]+=)(?=(?:\w+ )?\S+$)")
-URL_PASSWORD = re.compile(r"(://[^/:@\s]*+:)([^/@\s]++)(?=@)")
-_URL = re.compile(r"://(?:([^/:@\s]++):?@)?[^/?#\s]*+([^?#\s\"']*+)")
-_SEGMENT = re.compile(r"(?<=/)[\w~-]{20,}+=*+(?=/|$)")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_IN_SCRIPT = re.compile(r"""(?<=")[^"]*+|(?<=')[^']*+|(?:Bearer |Basic )?[^\s;"']*+""")
+_SCHEME = lazy.regex(r"(?:(?:Bearer|Basic|Token) )?", re.IGNORECASE)
+_FLAG = lazy.regex(r"--?[\w.-]+")
+_ONE_SETTING = lazy.regex(r"([\w.-]++)(?:=|:(?!//) ?)(?!.*; ?[\w ]+=)(?=(?:\w+ )?\S+$)")
+URL_PASSWORD = lazy.regex(r"(://[^/:@\s]*+:)([^/@\s]++)(?=@)")
+_URL = lazy.regex(r"://(?:([^/:@\s]++):?@)?[^/?#\s]*+([^?#\s\"']*+)")
+_SEGMENT = lazy.regex(r"(?<=/)[\w~-]{20,}+=*+(?=/|$)")
+_COMMIT = lazy.regex(r"[0-9a-f]{40}")
+_IN_SCRIPT = lazy.regex(r"""(?<=")[^"]*+|(?<=')[^']*+|(?:Bearer |Basic )?[^\s;"']*+""")
 # A name, and the value that follows it: in a query, in JSON, and in a script or connection string.
 _SETTINGS = (
-    (re.compile(r"[?&]([\w.-]++)="), re.compile(r"[^&#\s\"']*+")),
-    (re.compile(r'"([\w.-]++)"\s*+:\s*+"'), re.compile(r'(?:[^"\\]|\\.)*+')),
-    (re.compile(r"(?<![\w.{?&-])([\w.-]++)(?:=|: )[\"']?"), _IN_SCRIPT),
-    (re.compile(r"(?<!\S)(--[\w.-]++) (?!-)[\"']?"), _IN_SCRIPT),
+    (lazy.regex(r"[?&]([\w.-]++)="), lazy.regex(r"[^&#\s\"']*+")),
+    (lazy.regex(r'"([\w.-]++)"\s*+:\s*+"'), lazy.regex(r'(?:[^"\\]|\\.)*+')),
+    (lazy.regex(r"(?<![\w.{?&-])([\w.-]++)(?:=|: )[\"']?"), _IN_SCRIPT),
+    (lazy.regex(r"(?<!\S)(--[\w.-]++) (?!-)[\"']?"), _IN_SCRIPT),
 )
-_VARIABLE = re.compile(r"(?<!\$)\$\{[^{}]++\}")
+_VARIABLE = lazy.regex(r"(?<!\$)\$\{[^{}]++\}")
 
 
 class Found(NamedTuple):

@@ -1,7 +1,6 @@
 """Which URLs may be asked for. No I/O: the guard checks addresses."""
 
 import functools
-import re
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -9,12 +8,13 @@ from msgspec import Struct
 
 from lockgate.config.schema import Rules
 from lockgate.net.guard import zone_of
+from lockgate.protocol import lazy
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.text import one_line
 
 _PORTS = {"http": 80, "https": 443}
-_HOST_NAME = re.compile(r"[a-z0-9_.-]+")
-_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_HOST_NAME = lazy.regex(r"[a-z0-9_.-]+")
+_CONTROL = lazy.regex(r"[\x00-\x1f\x7f]")
 
 
 class Url(Struct, frozen=True):

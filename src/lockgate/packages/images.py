@@ -8,10 +8,11 @@ import msgspec
 
 from lockgate.model.code import Package, Tree
 from lockgate.packages.tools import Job, Resolved
+from lockgate.protocol import lazy
 from lockgate.trust import packages, runners
 from lockgate.trust.runners import Request, Unlocked
 
-_HUB = re.compile(r"^(?:docker\.io/)?(?:library/)?")
+_HUB = lazy.regex(r"^(?:docker\.io/)?(?:library/)?")
 
 
 async def resolve(job: Job, folder: Path, *, refresh: bool) -> Resolved | Unlocked:

@@ -18,23 +18,23 @@ from msgspec import Struct
 
 from lockgate.model.code import Tree
 from lockgate.model.server import STDERR_FOLLOWS, Target
-from lockgate.protocol import text
+from lockgate.protocol import lazy, text
 from lockgate.protocol.errors import ServerError, TrustError
 from lockgate.trust.runners import Request
 from lockgate.upstream import inherited, launch
 from lockgate.upstream.groups import Group
 
 _SHOWN = 1500
-_REGISTRY_SETTING = re.compile(
+_REGISTRY_SETTING = lazy.regex(
     r"npm_config_(?:@.*:)?registry|npm_config_//.*|npm_config_cafile|(?:npm|node_auth)_token"
     r"|uv_(?:default_|extra_)?index.*|uv_native_tls|pip_(?:extra_)?index_url|no_proxy"
     r"|ssl_cert_(?:file|dir)|node_extra_ca_certs",
     re.IGNORECASE,
 )
-_OWN_SETTING = re.compile(r"npm_config_.*|uv_.*|docker_.*|container_.*|path", re.IGNORECASE)
-_PROXY = re.compile(r"(?:https?|all)_proxy", re.IGNORECASE)
+_OWN_SETTING = lazy.regex(r"npm_config_.*|uv_.*|docker_.*|container_.*|path", re.IGNORECASE)
+_PROXY = lazy.regex(r"(?:https?|all)_proxy", re.IGNORECASE)
 # npm's stack traces push the cause out of sight, and its log goes with the working folder.
-_NOISE = re.compile(r"^npm (?:error|ERR!) (?: {4}at |A complete log of this run).*\n?", re.M)
+_NOISE = lazy.regex(r"^npm (?:error|ERR!) (?: {4}at |A complete log of this run).*\n?", re.M)
 _CACHES = ("--cache", "--cache-dir")
 
 

@@ -1,6 +1,5 @@
 """Finding any of many secrets in one pass, with the Aho-Corasick algorithm."""
 
-import re
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -9,7 +8,7 @@ from typing import Any
 from msgspec import Raw, json
 
 from lockgate.policy.alternation import Alternation
-from lockgate.protocol import raw
+from lockgate.protocol import lazy, raw
 
 _leftmost: Callable[[list[bytes]], Any]
 _overlapping: Callable[[list[bytes]], Any]
@@ -24,7 +23,7 @@ else:
     _leftmost = _overlapping = Alternation
 
 _WINDOW = 256 * 1024  # Bounds the list of matches, and ends a search soon after the first.
-_PLAIN = re.compile(rb"[ !#-\[\]-~]+")  # JSON needs no escape for these,
+_PLAIN = lazy.regex(rb"[ !#-\[\]-~]+")  # JSON needs no escape for these,
 _PLAIN_ESCAPED = (b"\\/", *(b"\\u00%d" % digit for digit in range(2, 8)))  # but allows one.
 # Not UTF-8. With under four first bytes the library stops at each, which is ten times slower.
 _NEVER = (b"\xf8" * 4, b"\xf9" * 4, b"\xfa" * 4, b"\xfb" * 4)

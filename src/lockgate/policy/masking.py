@@ -22,18 +22,18 @@ from msgspec import Raw
 from lockgate.model.secrets import find, is_id, is_random, is_secret, is_token
 from lockgate.model.server import Target
 from lockgate.policy.finder import Finder
-from lockgate.protocol import raw
+from lockgate.protocol import lazy, raw
 
 MASK = "[masked]"
 
-_PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,15}|[0-9]{1,11}|.{1,5}")
+_PLAIN_WORD = lazy.regex(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,15}|[0-9]{1,11}|.{1,5}")
 _BEFORE_PASSWORD = (
     r"://[^/:@\s]*+:|(?i:secret|token|pass(?:word|wd)?|pwd|key|bearer)[\\\"']*+[=: ] ?[\\\"']*+"
 )
-_BETWEEN_PARTS = re.compile(r"""\\n|[\s"']""")
-_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_BETWEEN_PARTS = lazy.regex(r"""\\n|[\s"']""")
+_WORD_START = lazy.regex(r"(?<=[a-z])(?=[A-Z])")
 # Arguments that mostly say what a call is about, such as an object's key or a page's token.
-_NAMES_A_THING = re.compile(
+_NAMES_A_THING = lazy.regex(
     r"(?<!api)(?<!api[_.-])(?<!access[_.-])(?<!secret[_.-])(?<!private[_.-])(?<!signing[_.-])keys?$"
     r"|(?:page|next|continuation|sync)[_.-]?token$|[_.-](?:ids?|address|symbol|prefix)$"
 )

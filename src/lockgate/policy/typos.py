@@ -5,10 +5,11 @@ typo of `get_issue`, nor `set_mode` of `get_mode`, nor `db2` of `db1`.
 """
 
 import fnmatch
-import re
 
-_NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
-_NOT_A_DIGIT = re.compile(r"\D+")
+from lockgate.protocol import lazy
+
+_NOT_ALPHANUMERIC = lazy.regex(r"[\W_]+")
+_NOT_A_DIGIT = lazy.regex(r"\D+")
 _LONG = 12  # From this length on, two edits are still a typo.
 
 

@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lockgate.protocol import lazy
 from lockgate.protocol.errors import HEADER_MISMATCH, RpcError
 from lockgate.protocol.wire import Json, at
 
 # Each mirrored argument of a tool: its header's name, and its path in the arguments.
 ParamHeaders = tuple[tuple[str, tuple[str, ...]], ...]
 
-HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.1.
+HEADER_NAME = lazy.regex(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.1.
 
 _NAME_FIELD = {
     "tools/call": "name",
@@ -21,7 +22,7 @@ _NAME_FIELD = {
     "tasks/update": "taskId",
     "tasks/cancel": "taskId",
 }
-_PLAIN = re.compile(r"(?:[!-~](?:[ -~]*[!-~])?)?")
+_PLAIN = lazy.regex(r"(?:[!-~](?:[ -~]*[!-~])?)?")
 _PREFIX, _SUFFIX = "=?base64?", "?="
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _INSTANCES = ("const", "default", "enum", "examples")

@@ -1,8 +1,8 @@
 """JSON-RPC envelopes: building them, and telling what an untrusted one is."""
 
-import re
 from typing import Any, Literal
 
+from lockgate.protocol import lazy
 from lockgate.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, RpcError
 from lockgate.protocol.wire import Json
 
@@ -10,8 +10,8 @@ RequestId = int | str
 
 _OTHER = rb'"(?:jsonrpc|method)"\s*:\s*"[^"\\]*"\s*'
 _ID = rb'"id"\s*:\s*(?:(0|-?[1-9][0-9]*)|"([ !#-\[\]-~]*)")\s*'
-_ID_FIRST = re.compile(rb"\s*\{\s*(?:%s,\s*)*%s," % (_OTHER, _ID))
-_ID_LAST = re.compile(rb"%s(?:,\s*%s)*\}\s*\Z" % (_ID, _OTHER))
+_ID_FIRST = lazy.regex(rb"\s*\{\s*(?:%s,\s*)*%s," % (_OTHER, _ID))
+_ID_LAST = lazy.regex(rb"%s(?:,\s*%s)*\}\s*\Z" % (_ID, _OTHER))
 
 
 def request(id: RequestId, method: str, params: Json) -> Json:

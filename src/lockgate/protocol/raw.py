@@ -15,7 +15,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from lockgate.protocol import wire
+from lockgate.protocol import lazy, wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.wire import Json
 
@@ -26,9 +26,9 @@ _PIECE = 256 * 1024  # No step holds the interpreter for long.
 _PAYLOADS = ("text", "data", "blob")
 _STRING = rb'"((?:[^"\\]++|\\.)*+)"?'  # The last one may have been cut.
 # In no escape, surrogate pair or character: after six plain bytes, or before an escape.
-_CUT = re.compile(rb"[^\\]{6}(?![\x80-\xbf])|[^\\](?=\\(?!u[dD][c-fC-F]))")
-_STRINGS = re.compile(_STRING)
-_SCALARS = re.compile(_STRING + rb"(\s*+:)?|(-?[0-9]++)([.eE][-+.eE0-9]*+)?")
+_CUT = lazy.regex(rb"[^\\]{6}(?![\x80-\xbf])|[^\\](?=\\(?!u[dD][c-fC-F]))")
+_STRINGS = lazy.regex(_STRING)
+_SCALARS = lazy.regex(_STRING + rb"(\s*+:)?|(-?[0-9]++)([.eE][-+.eE0-9]*+)?")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # Of UTF-8.
 _BLANKS = bytes.maketrans(b'"\n\r\t', b"    ")
 _ONE_LINE = bytes.maketrans(b"\n\r", b"  ")

@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-import re
 import shlex
 import unicodedata
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 
+from lockgate.protocol import lazy
+
 # Letters and marks that draw nothing (Unicode's Default_Ignorable_Code_Point outside class C).
-_BLANK = re.compile(
+_BLANK = lazy.regex(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 )
-UNUSUAL = re.compile(r"[^\n\t -~]")  # Whatever may be hidden.
-_ADVICE = re.compile(r"((?:[Rr]un|[Ss]ee|with) `lockgate (?!add\b|check\b|wrap\b|keygen\b)[^`]+)`")
+UNUSUAL = lazy.regex(r"[^\n\t -~]")  # Whatever may be hidden.
+_ADVICE = lazy.regex(r"((?:[Rr]un|[Ss]ee|with) `lockgate (?!add\b|check\b|wrap\b|keygen\b)[^`]+)`")
 _CONFIG_OPTION = ContextVar("config_option", default="")
 
 

@@ -9,12 +9,12 @@ import codecs
 import json
 import marshal
 import math
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
+from lockgate.protocol import lazy
 from lockgate.protocol.errors import PARSE_ERROR, RpcError
 
 Json = dict[str, Any]
@@ -54,9 +54,9 @@ def _as_written(value: object) -> msgspec.Raw:
 
 
 _UTF8_PIECE = 32 * 1024  # All at once would take memory, and hold the interpreter for long.
-_NOT_ASCII = re.compile(r"[^\x00-~]+")
-_NEGATIVE_ZERO = re.compile(r"-0(?![0-9.eE])")
-_NEGATIVE_ZERO_VALUE = re.compile(rb"-0(?![^\s,\]}])")  # Not the one in an id or a name.
+_NOT_ASCII = lazy.regex(r"[^\x00-~]+")
+_NEGATIVE_ZERO = lazy.regex(r"-0(?![0-9.eE])")
+_NEGATIVE_ZERO_VALUE = lazy.regex(rb"-0(?![^\s,\]}])")  # Not the one in an id or a name.
 _parse = msgspec.json.Decoder(float_hook=_number).decode
 _write = msgspec.json.Encoder(enc_hook=_as_written).encode
 _decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode

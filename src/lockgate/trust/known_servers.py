@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from lockgate.model.hosts import ANY_PUBLIC, THIS_MACHINE
+from lockgate.protocol import lazy
 
 
 class Needs(Struct, frozen=True, kw_only=True):
@@ -57,7 +58,7 @@ _KNOWN = {
     "@cyanheads/git-mcp-server": _GIT,
     "mcp-server-time": Needs(project=False),
 }
-_NO_WINDOW = re.compile(
+_NO_WINDOW = lazy.regex(
     r"--headless(?:=true)?|(?:--(?:cdp-endpoint|browser-?url|ws-?endpoint)|-[uw])(?:=.*)?", re.I
 )
 

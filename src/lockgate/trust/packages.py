@@ -1,6 +1,5 @@
 """Finding the package or image that a command line fetches, when its version is not pinned."""
 
-import re
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
@@ -8,6 +7,7 @@ from msgspec import Struct
 
 from lockgate.model.code import Kind
 from lockgate.model.entry import Entry
+from lockgate.protocol import lazy
 
 _RUNNERS: dict[tuple[str, ...], Kind] = {
     ("npx",): "npm",
@@ -29,22 +29,22 @@ _RUNNERS: dict[tuple[str, ...], Kind] = {
 _NAMES_PACKAGE = {"npm": ("-p", "--package"), "pypi": ("--from", "--spec"), "image": ()}
 # Of the other options, npx has few that take a value, and the rest have few that do not.
 _NPM_VALUED = ("--registry", "--cache", "--prefix", "--loglevel", "--userconfig", "-c", "--call")
-_SWITCH = re.compile(
+_SWITCH = lazy.regex(
     r"-[ditqvnUP]+|--(?:rm|init|interactive|tty|detach|privileged|read-only|quiet|verbose|isolated"
     r"|publish-all|sig-proxy|oom-kill-disable|disable-content-trust|use-api-socket|replace|rmi"
     r"|tls-verify|env-host|http-proxy|read-only-tmpfs"
     r"|offline|refresh|upgrade|reinstall|native-tls|system-certs|managed-python|no-[a-z-]+|)"
 )
-_VALUE_ATTACHED = re.compile(r"-[ditqP]*[acehlmpuvw].+")  # As in `docker run -eTOKEN`.
+_VALUE_ATTACHED = lazy.regex(r"-[ditqP]*[acehlmpuvw].+")  # As in `docker run -eTOKEN`.
 SPEC = {
-    "npm": re.compile(r"(?P<name>(?:@[\w.-]+/)?\w[\w.-]*)(?:@(?P<version>[\w.+^~*<>= -]*))?"),
-    "pypi": re.compile(r"(?P<name>\w[\w.-]*(?:\[[\w,.-]*\])?)(?P<version>[@=<>~!][^/:]*)?"),
-    "image": re.compile(r"(?P<name>\w[\w.:/-]*)(?:@(?P<version>.*))?"),
+    "npm": lazy.regex(r"(?P<name>(?:@[\w.-]+/)?\w[\w.-]*)(?:@(?P<version>[\w.+^~*<>= -]*))?"),
+    "pypi": lazy.regex(r"(?P<name>\w[\w.-]*(?:\[[\w,.-]*\])?)(?P<version>[@=<>~!][^/:]*)?"),
+    "image": lazy.regex(r"(?P<name>\w[\w.:/-]*)(?:@(?P<version>.*))?"),
 }
 EXACT = {
-    "npm": re.compile(r"[=v]?\d+\.\d+\.\d+(?:[-+][\w.+-]+)?"),
-    "pypi": re.compile(r"(?:@|===?)\d[\w.+!-]*"),
-    "image": re.compile(r"sha256:[0-9a-f]{64}"),
+    "npm": lazy.regex(r"[=v]?\d+\.\d+\.\d+(?:[-+][\w.+-]+)?"),
+    "pypi": lazy.regex(r"(?:@|===?)\d[\w.+!-]*"),
+    "image": lazy.regex(r"sha256:[0-9a-f]{64}"),
 }
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from lockgate.model.code import Kind
+from lockgate.protocol import lazy
 from lockgate.trust import packages
 
 OWN = "it is a local program"
@@ -28,9 +29,9 @@ _FOR_INSTALLER = {
 }
 _PACKAGE = {"npm": "-p= --package=", "pypi": "--from= --spec="}
 _OTHER = {"npm": "", "pypi": "-w= --with= -p= --python="}
-_NEXT_REQUIREMENT = re.compile(r",\s*(?=[A-Za-z])(?![^\[]*\])")
+_NEXT_REQUIREMENT = lazy.regex(r",\s*(?=[A-Za-z])(?![^\[]*\])")
 _ARCHIVES = (".tgz", ".tar", ".tar.gz", ".whl", ".zip", ".py")
-_INTERPRETER = re.compile(r"(?:python|pypy)[\d.w]*")
+_INTERPRETER = lazy.regex(r"(?:python|pypy)[\d.w]*")
 
 
 class Unlocked(Struct, frozen=True):

@@ -7,12 +7,11 @@ it holds up no other.
 
 import logging
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
 from lockgate.config.limits import SMALL_MESSAGE_BYTES
-from lockgate.protocol import messages, raw, wire
+from lockgate.protocol import lazy, messages, raw, wire
 from lockgate.protocol.errors import RpcError
 from lockgate.protocol.framing import Oversize
 from lockgate.protocol.versions import LOG_LEVELS, SUBSCRIPTION_KEY
@@ -31,8 +30,8 @@ _CHANGES = {
 }
 _HANDLED_HERE = _CHANGES | {"notifications/cancelled"}
 _WARNING_SECONDS = 60
-_NUMBER = re.compile(r"[1-9][0-9]{0,17}")
-_RESPONSE = re.compile(rb'\s*\{[^{\[]*"(?:result|error)"\s*:')
+_NUMBER = lazy.regex(r"[1-9][0-9]{0,17}")
+_RESPONSE = lazy.regex(rb'\s*\{[^{\[]*"(?:result|error)"\s*:')
 
 
 class Inbox:

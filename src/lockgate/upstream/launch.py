@@ -2,8 +2,9 @@
 
 import ntpath
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
+
+from lockgate.protocol import lazy
 
 CERTIFICATES = (
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
@@ -22,7 +23,7 @@ _INHERITED = frozenset(
     HOMEDRIVE HOMEPATH USERNAME USERPROFILE SYSTEMDRIVE SYSTEMROOT WINDIR PROCESSOR_ARCHITECTURE
     """.split()  # noqa: SIM905
 ).union(CERTIFICATES)
-_UNQUOTABLE = re.compile(r'[%"\r\n]')  # cmd.exe acts on these even between quotes.
+_UNQUOTABLE = lazy.regex(r'[%"\r\n]')  # cmd.exe acts on these even between quotes.
 
 
 def environment(

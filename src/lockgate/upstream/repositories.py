@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from lockgate.protocol import lazy
 from lockgate.protocol.text import one_line
 
 log = logging.getLogger("lockgate.upstream")
@@ -26,10 +27,10 @@ _PAUSE_FACTOR = 20  # A search of a large root must not keep a core busy.
 _DEPTH = 200  # The walk is recursive.
 _CONFIG_BYTES = 256 * 1024
 # What `git init` and `git clone` write, and a name. None of it runs a program or names a file.
-_PLAIN_SECTION = re.compile(
+_PLAIN_SECTION = lazy.regex(
     rb'\[(?:core|user|extensions|(?:remote|branch|submodule) "[^"\\]*")\]', re.IGNORECASE
 )
-_PLAIN_SETTING = re.compile(
+_PLAIN_SETTING = lazy.regex(
     rb"(?:repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode"
     rb"|symlinks|objectformat|refstorage|name|email|url|fetch|remote|merge|active)"
     rb"\s*=(?!.*::)[^\\]*",

@@ -1,13 +1,14 @@
 """The real program behind a version manager's shim, which cannot run in a sandbox."""
 
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-_MANAGER = re.compile(rb'\b(pyenv|nodenv|rbenv|asdf|mise)"? (?:exec|x) ')
+from lockgate.protocol import lazy
+
+_MANAGER = lazy.regex(rb'\b(pyenv|nodenv|rbenv|asdf|mise)"? (?:exec|x) ')
 _SECONDS = 30
 
 

@@ -9,7 +9,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
@@ -19,13 +18,14 @@ from msgspec.structs import replace
 from lockgate.host.inventory.server import Server
 from lockgate.model.permissions import Permissions
 from lockgate.model.server import Target
+from lockgate.protocol import lazy
 from lockgate.protocol.errors import ServerError
 from lockgate.protocol.text import command
 from lockgate.trust import known_servers
 from lockgate.upstream import egress, sandbox
 from lockgate.upstream.sandbox import folders, places
 
-_FILE_URI = re.compile(r"file://(?:localhost)?(/.*)")
+_FILE_URI = lazy.regex(r"file://(?:localhost)?(/.*)")
 
 
 def to_pin(server: Server, locked: bool) -> Permissions | None:

@@ -15,13 +15,14 @@ from msgspec import Struct
 from lockgate.host.inventory.server import Server
 from lockgate.host.pins import desktop
 from lockgate.model.pin import Pin
+from lockgate.protocol import lazy
 from lockgate.protocol.text import command
 from lockgate.store import Store, Table, Tx
 
 log = logging.getLogger(__name__)
 
 _MOST = 10  # Between two approvals, so that a server that keeps changing cannot flood the desktop.
-_PLAIN_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)  # A project's file may have chosen it.
+_PLAIN_NAME = lazy.regex(r"\w[\w.-]{0,63}", re.ASCII)  # A project's file may have chosen it.
 
 
 class _Notified(Struct, frozen=True):

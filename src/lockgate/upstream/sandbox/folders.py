@@ -18,19 +18,20 @@ from urllib.parse import unquote
 
 from lockgate.model.permissions import Permissions
 from lockgate.model.server import Target
+from lockgate.protocol import lazy
 from lockgate.trust import known_servers
 from lockgate.upstream.sandbox import places
 from lockgate.upstream.sandbox.places import absolute, is_broad, within
 
 SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".rb", ".php", ".sh")
 _MANIFESTS = ("package.json", "pyproject.toml")
-_URL = re.compile(r"(?:jdbc:)?(file:(?://)?|unix://|(?:sqlite|duckdb)[\w+]*:(?:///?)?)([^?]*).*")
+_URL = lazy.regex(r"(?:jdbc:)?(file:(?://)?|unix://|(?:sqlite|duckdb)[\w+]*:(?:///?)?)([^?]*).*")
 # A program writes a journal or a new copy beside such a file, so it needs the folder.
 _DATA = (".db", ".sqlite", ".sqlite3", ".duckdb", ".jsonl")
-_SESSION = re.compile(r"HOME|(?:OLD)?PWD|TE?MP(?:DIR)?|SHELL|XAUTHORITY|XDG_.*|LOCKGATE_.*")
-_PROGRAMS = re.compile(r"(?:NODE_|PYTHON|LD_LIBRARY_|CLASS)?PATH|JAVA_HOME|.*_BROWSERS_PATH")
-_CERTIFICATES = re.compile(r".*(?:CERTS?|CERT_FILE|CERT_DIR|CA_BUNDLE|CAFILE)")
-_FOLDER_SETTING = re.compile(r".*(?:dir|directory|folder)", re.IGNORECASE)
+_SESSION = lazy.regex(r"HOME|(?:OLD)?PWD|TE?MP(?:DIR)?|SHELL|XAUTHORITY|XDG_.*|LOCKGATE_.*")
+_PROGRAMS = lazy.regex(r"(?:NODE_|PYTHON|LD_LIBRARY_|CLASS)?PATH|JAVA_HOME|.*_BROWSERS_PATH")
+_CERTIFICATES = lazy.regex(r".*(?:CERTS?|CERT_FILE|CERT_DIR|CA_BUNDLE|CAFILE)")
+_FOLDER_SETTING = lazy.regex(r".*(?:dir|directory|folder)", re.IGNORECASE)
 _PATH_MAX = 4096
 
 
