@@ -262,13 +262,18 @@ def project_files(editor: Editor, folder: Path) -> list[tuple[Path, Path]]:
 
 
 def expand(template: str) -> Path | None:
-    home = Path.home()
-    xdg = os.environ.get("XDG_CONFIG_HOME") or str(home / ".config")
-    folders = {"app": xdg, "xdg": xdg, "~": str(home)}
-    if sys.platform == "darwin":
-        folders |= {"app": str(home / "Library/Application Support"), "xdg": str(home / ".config")}
-    elif sys.platform == "win32":
-        folders |= dict.fromkeys(("app", "xdg"), os.environ.get("APPDATA", ""))
     first, _, rest = template.partition("/")
-    root = folders.get(first.strip("{}")) or os.environ.get(first.strip("{}"))
+    root = _folder(first.strip("{}"))
     return Path(root, rest).absolute() if root else None
+
+
+def _folder(name: str) -> str | None:
+    if name == "~":
+        return str(Path.home())
+    if name not in ("app", "xdg"):
+        return os.environ.get(name)
+    if sys.platform == "win32":
+        return os.environ.get("APPDATA")
+    if sys.platform == "darwin":
+        return f"{Path.home()}/{'Library/Application Support' if name == 'app' else '.config'}"
+    return os.environ.get("XDG_CONFIG_HOME") or f"{Path.home()}/.config"

@@ -5,6 +5,7 @@ These programs run outside the sandbox, so an entry gives them only what finds a
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -67,21 +68,24 @@ class Job:
     request: Request = field(repr=False)
     seconds: float = 0  # For one run of a program.
 
-    def __post_init__(self) -> None:
+    @functools.cached_property
+    def env(self) -> dict[str, str]:
+        """For npm or uv. A start that finds its copy does not need it."""
         own = self.target.declared.own
         theirs = {**(self.target.inherited or {}), **self.target.env}
-        self.env = {k: v for k, v in os.environ.items() if not k.upper().startswith("LOCKGATE_")}
-        self.env |= {
+        env = {k: v for k, v in os.environ.items() if not k.upper().startswith("LOCKGATE_")}
+        env |= {
             name: value
             for name, value in theirs.items()
             if _REGISTRY_SETTING.fullmatch(name) or (own and _OWN_SETTING.fullmatch(name))
         }
         # A project's proxy would see the user's registry tokens.
         proxies = filter(_PROXY.fullmatch, theirs)
-        self.env |= {it: theirs[it] for it in proxies if own or it not in self.target.env}
+        env |= {it: theirs[it] for it in proxies if own or it not in self.target.env}
         # An editor's PATH may lack the folder of an npx that the entry names in full.
         if own and (runner := Path(self.request.runner)).is_absolute():
-            self.env["PATH"] = os.pathsep.join([str(runner.parent), self.env.get("PATH", "")])
+            env["PATH"] = os.pathsep.join([str(runner.parent), env.get("PATH", "")])
+        return env
 
     def options(self) -> list[str]:
         """Those that the entry gives its runner, for a program that runs in another folder."""

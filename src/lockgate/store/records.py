@@ -5,10 +5,10 @@ Every value is encrypted. A key is not, so it must hold no secret.
 
 import time
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from lockgate.protocol import wire
 from lockgate.protocol.errors import LockgateError
@@ -21,13 +21,11 @@ T = TypeVar("T")
 _LIVE = "(expires IS NULL OR expires > ?)"
 
 
-@dataclass(frozen=True)
-class Table(Generic[T]):
+class Table(Struct, Generic[T], frozen=True):
     """One kind of record. A change to `type` must still read what earlier versions wrote."""
 
     kind: str
     type: type[T]
-    _: KW_ONLY
     announce: bool = False  # Each change publishes {"key": key} on the topic `kind`.
 
 

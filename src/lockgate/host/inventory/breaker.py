@@ -1,13 +1,12 @@
 """The breaker: some failures in a row, then a cooldown, then one trial."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from lockgate.config.limits import Limits
 from lockgate.model.server import Failure
 
 
-@dataclass
-class Breaker:
+class Breaker(Struct):
     """For one server and owner, in this process: other replicas may have a better network."""
 
     failure: Failure

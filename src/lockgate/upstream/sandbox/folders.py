@@ -12,9 +12,10 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from lockgate.model.permissions import Permissions
 from lockgate.model.server import Target
@@ -35,13 +36,12 @@ _FOLDER_SETTING = lazy.regex(r".*(?:dir|directory|folder)", re.IGNORECASE)
 _PATH_MAX = 4096
 
 
-@dataclass
-class Folders:
-    write: list[Path] = field(default_factory=list)
-    read: list[Path] = field(default_factory=list)
+class Folders(Struct):
+    write: list[Path] = []
+    read: list[Path] = []
     project: Path | None = None  # It is in `write` too.
-    withheld: list[Path] = field(default_factory=list)  # Named, but too broad to come by itself.
-    to_make: list[Path] = field(default_factory=list)  # These are in `write` too.
+    withheld: list[Path] = []  # Named, but too broad to come by itself.
+    to_make: list[Path] = []  # These are in `write` too.
     homeless: Path | None = None  # A data file that lies directly in the home folder.
 
     def contain(self, path: Path) -> bool:
