@@ -24,11 +24,11 @@ CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def say_yes_to_all(user, *words):
-    """The exit status, the lines that are left on the terminal, and the number of questions."""
+    """The exit status, the lines that are left on the terminal, and the questions."""
     ours, theirs = os.openpty()
     termios.tcsetwinsize(ours, (24, COLUMNS))
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "start_new_session": True}
-    shown, questions = b"", 0
+    shown, questions = b"", []
     with subprocess.Popen(user.command(*words), env=user.env, cwd=user.folder, **streams) as it:
         os.close(theirs)
         with io.FileIO(ours, "r+") as terminal, contextlib.suppress(OSError):
@@ -36,9 +36,9 @@ def say_yes_to_all(user, *words):
                 shown += chunk
                 if QUESTION.search(shown[-100:]):
                     terminal.write(b"y\n")
-                    questions += 1
-    lines = CONTROL.sub("", shown.decode()).split("\r\n")
-    return it.returncode, [line.rpartition("\r")[2] for line in lines], questions
+                    questions.append(CONTROL.sub("", shown.decode()).splitlines()[-1])
+    lines = [line.rpartition("\r")[2] for line in CONTROL.sub("", shown.decode()).split("\r\n")]
+    return it.returncode, lines, questions
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,12 @@ def test_ten_servers_take_three_questions_and_under_200_lines(installed):
     screen = "\n".join(lines)
     print(screen)
     assert status == 0
-    assert 1 <= questions <= 3
+    # Local programs get these three too, so the lock and the sandbox add none.
+    assert [it.partition("?")[0] for it in questions] == [
+        "Run 10 servers to see what they offer",
+        "Approve 10 servers as trusted",
+        "Have OpenCode ask first",
+    ]
     assert sum(max(1, -(-len(line) // COLUMNS)) for line in lines) < 200
     for tool in ("write_file", "git_reset", "browser_click", "evaluate_script", "convert_time"):
         assert tool in screen
