@@ -1,12 +1,12 @@
 """A store that an earlier version wrote still works. See freeze.py."""
 
 import contextlib
-import dataclasses
 import json
 import re
 import sqlite3
 from typing import Any
 
+import msgspec
 import psycopg
 import pytest
 
@@ -55,7 +55,7 @@ async def test_every_record_reads_whole_and_what_was_approved_holds(thawed, plac
     assert kinds
     for table in (known[kind] for kind in kinds):
         typed = await store.items(table)
-        stored = await store.items(dataclasses.replace(table, type=Any))
+        stored = await store.items(msgspec.structs.replace(table, type=Any))
         assert covers(json.loads(encode(typed)), stored), table.kind
     await sql(store, "DELETE FROM records WHERE key = ?", SAMPLE.encode())
 

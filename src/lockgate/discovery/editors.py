@@ -275,5 +275,5 @@ def _folder(name: str) -> str | None:
     if sys.platform == "win32":
         return os.environ.get("APPDATA")
     if sys.platform == "darwin":
-        return f"{Path.home()}/{'Library/Application Support' if name == 'app' else '.config'}"
-    return os.environ.get("XDG_CONFIG_HOME") or f"{Path.home()}/.config"
+        return str(Path.home() / ("Library/Application Support" if name == "app" else ".config"))
+    return os.environ.get("XDG_CONFIG_HOME") or str(Path.home() / ".config")
