@@ -104,6 +104,13 @@ async def test_other_processes_run_and_the_terminal_are_out_of_sight(inside, mon
     assert await confined("[os.getenv('MINE'), os.getenv('DISPLAY')]") == ["kept", None]
 
 
+@pytest.mark.parametrize("network", [True, ["example.com"]])
+async def test_a_server_can_signal_its_group_and_make_a_new_one(inside, network):
+    confined = await inside(network=network)
+    ignore = "(signal := __import__('signal')).signal(15, signal.SIG_IGN)"
+    assert await confined(f"[{ignore}, os.kill(0, 15), os.setpgrp(), os.getpgrp()][-1]") == 2
+
+
 async def test_the_environment_is_not_bubblewraps(inside):
     await inside(env={"TOKEN": "hunter2"})
     [bwrap] = [child for child in psutil.Process().children() if child.name() == "bwrap"]

@@ -148,10 +148,15 @@ class Job:
         env = launch.environment(mine, env)
         with sandbox.for_install(command, env, folder, read) as (words, descriptors):
             inherited.withhold()
-            return await self._run(words, cwd=Path("/"), env={}, keep=descriptors)
+            return await self._run(words, cwd=Path("/"), env={}, keep=descriptors, confined=True)
 
     async def _run(
-        self, command: Sequence[str], cwd: Path, env: Mapping[str, str], keep: Sequence[int] = ()
+        self,
+        command: Sequence[str],
+        cwd: Path,
+        env: Mapping[str, str],
+        keep: Sequence[int] = (),
+        confined: bool = False,
     ) -> Done:
         process = await asyncio.create_subprocess_exec(
             *command,
@@ -163,7 +168,7 @@ class Job:
             pass_fds=keep,
             start_new_session=sys.platform != "win32",
         )
-        group = Group(process.pid)
+        group = Group(process.pid, confined=confined)
         try:
             async with asyncio.timeout(self.seconds):
                 out, err = await process.communicate()

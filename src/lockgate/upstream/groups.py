@@ -3,6 +3,9 @@
 On Windows the group is a Job Object, which the system kills when its last handle closes. Elsewhere
 it is a process group, and one small shell watches all of them: it reads their numbers from a
 pipe, and kills them when the pipe closes, which happens however Lockgate ends.
+
+A sandbox gets KILL at once. While it starts, --die-with-parent does not work yet
+(containers/bubblewrap#633), its first process ignores TERM, and that process soon leaves the group.
 """
 
 import contextlib
@@ -24,7 +27,7 @@ if sys.platform == "win32":
     _SET_QUOTA_AND_TERMINATE = 0x0101
 
     class Group:
-        def __init__(self, pid: int) -> None:
+        def __init__(self, pid: int, *, confined: bool) -> None:
             self._job = wintypes.HANDLE(_kernel.CreateJobObjectW(None, None))
             limits = (wintypes.DWORD * (_LIMITS_BYTES // 4))(0, 0, 0, 0, _KILL_ON_JOB_CLOSE)
             process = wintypes.HANDLE(_kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid))
@@ -55,20 +58,20 @@ else:
     _WATCH = """
         while read -r line; do groups=$line; done
         [ -n "$groups" ] || exit 0
-        for group in $groups; do kill -s TERM -- "-$group"; done
+        for group in $groups; do kill -s "${group%:*}" -- "-${group#*:}"; done
         sleep 1
-        for group in $groups; do kill -s KILL -- "-$group"; done
+        for group in $groups; do kill -s KILL -- "-${group#*:}"; done
     """
 
     class _Watchdog:
         """Runs only while there is a group to watch."""
 
         def __init__(self) -> None:
-            self._groups: set[int] = set()
+            self._groups: set[str] = set()  # Each is its first signal, a colon and its number.
             self._shell: subprocess.Popen[bytes] | None = None
             self._lock = threading.Lock()  # Hosts may run on several threads.
 
-        def update(self, group: int, *, watched: bool) -> None:
+        def update(self, group: str, *, watched: bool) -> None:
             with self._lock:
                 (self._groups.add if watched else self._groups.discard)(group)
                 if self._shell and (not self._groups or self._shell.poll() is not None):
@@ -89,14 +92,14 @@ else:
                 )
                 assert self._shell.stdin
                 with contextlib.suppress(BrokenPipeError):
-                    self._shell.stdin.write(" ".join(map(str, self._groups)).encode() + b"\n")
+                    self._shell.stdin.write(" ".join(self._groups).encode() + b"\n")
 
     _watchdog = _Watchdog()
 
     class Group:
-        def __init__(self, pid: int) -> None:
-            self._id = pid
-            _watchdog.update(pid, watched=True)
+        def __init__(self, pid: int, *, confined: bool) -> None:
+            self._id, self._watched = pid, f"{'KILL' if confined else 'TERM'}:{pid}"
+            _watchdog.update(self._watched, watched=True)
 
         def terminate(self) -> bool:
             """Ask the group to stop. Returns whether anything was left to ask."""
@@ -107,7 +110,7 @@ else:
 
         def kill(self) -> None:
             self._signal(signal.SIGKILL)
-            _watchdog.update(self._id, watched=False)
+            _watchdog.update(self._watched, watched=False)
 
         def _signal(self, number: int) -> bool:
             try:

@@ -160,8 +160,9 @@ class StdioTransport(asyncio.SubprocessProtocol, Transport):
         self._stdin = CoalescingTransport(
             cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
         )
+        confined = self._channel.target.permissions is not None
         try:
-            self._group = Group(self._process.get_pid())
+            self._group = Group(self._process.get_pid(), confined=confined)
         except OSError:
             self._process.close()
             raise
