@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 import os
 import signal
@@ -12,6 +11,7 @@ import sys
 from typing import Any
 from unittest import mock
 
+import msgspec
 import psycopg
 import pytest
 
@@ -87,7 +87,7 @@ class Old:
         store, known = await place.open(), tables()
         assert len(await sql(store, "SELECT kind FROM records")) == len(self.records)
         for kind, key, value in self.records:
-            now = await store.get(dataclasses.replace(known[kind], type=Any), key.decode())
+            now = await store.get(msgspec.structs.replace(known[kind], type=Any), key.decode())
             assert now is not None
             with contextlib.suppress(ValueError):  # Some were encrypted already.
                 assert now == json.loads(value)
